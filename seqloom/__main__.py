@@ -1,0 +1,3 @@
+from seqloom.launch.cli import main
+
+main()

@@ -1,0 +1,149 @@
+"""Layers a preset, a YAML file and `key=value` overrides into one checked `RunConfig`."""
+
+import re
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import ValidationError
+
+from seqloom.config.schema import RunConfig, Section
+from seqloom.errors import SeqloomError
+
+ConfigSource = str | Path | Mapping[str, Any] | RunConfig
+S = TypeVar("S", bound=Section)
+
+_NULL = re.compile(r"^(?:~|null|)$")
+# Two ways to say one thing: the later layer's way holds.
+_RIVALS = {"lr": "lr_factor", "lr_factor": "lr"}
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to type: YAML would misread `1e-4`, `007` and `no`."""
+
+    yaml_implicit_resolvers = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is set twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+_TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", _NULL, ["~", "n", ""])
+
+
+def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfig:
+    if isinstance(source, RunConfig):
+        settings = source.as_dict()
+    elif isinstance(source, Mapping):
+        settings = dict(source)
+    else:
+        path = Path(source).expanduser()
+        settings = {"out": f"runs/{path.stem}"} | _read(path if path.is_file() else _preset(str(source)))
+    if preset := settings.pop("preset", None):
+        settings = _merge(_read(_preset(str(preset))), settings)
+    for override in overrides:
+        settings = _merge(settings, _parse_override(override))
+    return check(RunConfig, settings)
+
+
+def check(kind: type[S], settings: Mapping[str, Any]) -> S:
+    """Build `kind` from `settings`, or say which keys are wrong."""
+    try:
+        return kind.model_validate(settings)
+    except ValidationError as error:
+        raise SeqloomError(_explain(error, _known_keys(kind))) from None
+
+
+def dump_config(config: RunConfig) -> str:
+    return yaml.safe_dump(config.as_dict(), sort_keys=False, allow_unicode=True)
+
+
+def presets() -> dict[str, Path]:
+    package = Path(__file__).parent
+    in_wheel, in_checkout = package / "presets", package.parents[1] / "configs"
+    return {
+        path.stem: path for path in sorted((in_wheel if in_wheel.is_dir() else in_checkout).glob("*.yaml"))
+    }
+
+
+def _preset(name: str) -> Path:
+    if name not in (known := presets()):
+        raise SeqloomError(f"{name} is neither a file nor a preset ({', '.join(known)})")
+    return known[name]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    settings = _parse_yaml(path.read_bytes(), str(path)) or {}
+    if not isinstance(settings, dict):
+        raise SeqloomError(f"{path} must hold `key: value` lines")
+    return settings
+
+
+def _parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SeqloomError(f"{origin}{line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise SeqloomError(f"{origin} is not UTF-8 text: {error}") from None
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise SeqloomError(f"'{override}' is not of the form key=value, such as train.steps=500")
+    is_yaml = _NULL.match(text) or text[0] + text[-1] in ("{}", "[]")
+    value = _parse_yaml(text, override) if is_yaml else text
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    return dict(value)
+
+
+def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {key: value for key, value in base.items() if layer.get(_RIVALS.get(key, "")) is None}
+    for key, value in layer.items():
+        below = merged.get(key)
+        if isinstance(value, Mapping):
+            value = _merge(below if isinstance(below, Mapping) else {}, value)
+        merged[key] = value
+    return merged
+
+
+def _explain(error: ValidationError, known: list[str]) -> str:
+    problems: dict[str, str] = {}
+    for problem in error.errors():
+        key = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            problems[key] = f"unknown key{_suggestion(key, known)}"
+        elif problem["type"] == "missing":
+            problems[key] = "is missing"
+        elif problem["type"] == "value_error":
+            problems[key] = problem["msg"].removeprefix("Value error, ")
+        else:
+            while key not in known and "." in key:  # drop the name of a union's member
+                key = key.rpartition(".")[0]
+            wanted = "should hold keys and values" if problem["type"] == "model_type" else problem["msg"]
+            problems.setdefault(key, f"{wanted.removeprefix('Input ')}, not {problem['input']!r}")
+    return "\n".join(f"{key}: {message}" for key, message in problems.items())
+
+
+def _known_keys(kind: type[Section]) -> list[str]:
+    keys = []
+    for name, field in kind.model_fields.items():
+        keys.append(key := field.alias or name)
+        for member in (field.annotation, *get_args(field.annotation)):
+            if isinstance(member, type) and issubclass(member, Section):
+                keys += [f"{key}.{inner}" for inner in _known_keys(member)]
+    return keys
+
+
+def _suggestion(key: str, known: list[str]) -> str:
+    misplaced = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    near = get_close_matches(key, misplaced or known, n=1, cutoff=0 if misplaced else 0.6)
+    return f"; did you mean {near[0]}?" if near else ""

@@ -1,0 +1,1 @@
+"""From text to micro-batches: sources -> tokenizer -> store -> plan -> loader."""

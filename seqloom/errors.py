@@ -1,0 +1,14 @@
+class SeqloomError(Exception):
+    """A mistake that the user can mend. The command line shows the message and no traceback."""
+
+
+class NewerFormat(SeqloomError):
+    """A file was written by a later release."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped training, and the run was saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number

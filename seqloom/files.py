@@ -1,0 +1,84 @@
+"""Writes that a crash cannot leave half done, and versioned JSON."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from seqloom.errors import NewerFormat, SeqloomError
+
+FORMAT = 1
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or folder, which becomes `path` once it is whole and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial")
+    try:
+        yield scratch
+        for written in (*scratch.rglob("*"), scratch):
+            _flush(written)
+        scratch.replace(path)
+        _flush(path.parent)
+    finally:
+        _delete(scratch)
+
+
+def discard(path: Path) -> None:
+    """Delete a folder so that it is never seen half deleted under its own name."""
+    _delete(path.replace(path.with_name(f".{path.name}.partial")))
+
+
+def sweep_partials(folder: Path) -> None:
+    """Delete what killed writers left behind. Only the folder's sole writer may call this."""
+    for leftover in list(folder.glob(".*.partial")):
+        _delete(leftover)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, fields: dict[str, Any]) -> None:
+    write_text(path, json.dumps({"format": FORMAT, **fields}, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path, ValueError):
+        fields = json.loads(path.read_bytes())
+    version = fields.pop("format", None) if isinstance(fields, dict) else None
+    if not isinstance(version, int):
+        raise SeqloomError(f"{path} was not written by seqloom")
+    if version > FORMAT:
+        raise NewerFormat(f"{path} has format {version}, and this release reads {FORMAT}: upgrade seqloom")
+    return fields
+
+
+@contextmanager
+def reading(path: Path, *failures: type[Exception]) -> Iterator[None]:
+    """Report a parser's `failures` as damage to `path`."""
+    try:
+        yield
+    except failures as error:
+        raise SeqloomError(f"{path} is damaged: {error}") from error
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

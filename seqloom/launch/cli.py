@@ -1,0 +1,128 @@
+"""The `seqloom` command. Each command imports what it needs, so that `--help` is instant."""
+
+import json
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+import seqloom
+from seqloom.console import say
+from seqloom.errors import Interrupted, SeqloomError
+
+if TYPE_CHECKING:
+    from seqloom.config import SearchConfig
+
+app = typer.Typer(
+    help="Train Seq2Seq Transformers: from two text files to a translator.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Config = Annotated[
+    str, Argument(metavar="CONFIG", help="A YAML file, or a preset: demo, tiny, small, base, big.")
+]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=500.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="A run folder, a checkpoint or a model folder.")]
+Beam = Annotated[int | None, Option(help="Hypotheses per sentence; 1 is greedy.  [default: 5]")]
+LengthPenalty = Annotated[
+    float | None, Option(help="Scores are divided by length to this power.  [default: 1]")
+]
+BatchTokens = Annotated[int | None, Option(help="Source tokens times beam, in one batch.  [default: 8192]")]
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:1.  [default: the GPU, if there is one]")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+@app.command()
+def train(config: Config, overrides: Overrides = None) -> None:
+    """Train a translator. The same command again resumes."""
+    try:
+        seqloom.train(config, *overrides or ())
+    except Interrupted as stop:
+        say("Saved and stopped. The same command again resumes.")
+        raise typer.Exit(128 + stop.signal_number) from None
+
+
+@app.command()
+def translate(
+    model: Model,
+    source: Annotated[Path | None, Option("--input", "-i", help="[default: standard input]")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="[default: standard output]")] = None,
+    beam: Beam = None,
+    length_penalty: LengthPenalty = None,
+    batch_tokens: BatchTokens = None,
+    device: Device = None,
+) -> None:
+    """Translate text: one line out for each line in."""
+    from seqloom.data.text import lines_of, read_lines
+
+    search = _search(beam=beam, length_penalty=length_penalty, batch_tokens=batch_tokens)
+    if source and output and output.is_file() and output.samefile(source):
+        raise SeqloomError(f"{output} is both the input and the output")
+    translator = seqloom.load(model, device)
+    # All input is read first, so that a bad line is found before the output is overwritten.
+    lines = list(read_lines(source) if source else lines_of(sys.stdin.buffer, "standard input"))
+    with output.open("wb") if output else nullcontext(sys.stdout.buffer) as file:
+        file.writelines(f"{text}\n".encode() for text in translator.stream(lines, search))
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    source: Annotated[Path, Option(help="The text to translate.")],
+    reference: Annotated[Path, Option(help="Its translation, line by line.")],
+    beam: Beam = None,
+    length_penalty: LengthPenalty = None,
+    batch_tokens: BatchTokens = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Translate a test set, and score it with sacreBLEU."""
+    from seqloom.data.sources import ParallelText
+    from seqloom.inference.metrics import Scorer
+
+    search = _search(beam=beam, length_penalty=length_penalty, batch_tokens=batch_tokens)
+    sources, references = zip(*ParallelText(source, reference), strict=True)
+    scorer = Scorer(references)
+    texts = list(seqloom.load(model, device).stream(sources, search))
+    scores = {"bleu": scorer.bleu(texts), "chrf": scorer.chrf(texts), "signature": scorer.signature}
+    print(json.dumps(scores) if as_json else "BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}".format(**scores))
+
+
+@app.command()
+def bench(
+    config: Config,
+    overrides: Overrides = None,
+    seconds: Annotated[float, Option(min=0, help="Time to warm up for, and then to measure for.")] = 10,
+    as_json: AsJson = False,
+) -> None:
+    """Measure training speed and memory, on random tokens if CONFIG has no corpus."""
+    from seqloom.config import load_config
+
+    settings = load_config(config, overrides or ())
+
+    from seqloom.trainer.bench import bench
+
+    if figures := bench(settings, seconds):
+        line = "{tokens_per_s:,.0f} target tokens/s  MFU {mfu:.1%}  peak memory {peak_memory_mb:,.0f} MB"
+        print(json.dumps(figures) if as_json else line.format(**figures))
+
+
+def _search(**options: float | None) -> "SearchConfig":
+    from seqloom.config import SearchConfig, check
+
+    return check(SearchConfig, {name: value for name, value in options.items() if value is not None})
+
+
+def main() -> None:
+    try:
+        app(prog_name="seqloom")
+    except SeqloomError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")

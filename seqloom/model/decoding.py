@@ -1,0 +1,61 @@
+"""Runs the decoder one token at a time, keeping the keys and values of earlier tokens."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqloom.batch import Packed
+from seqloom.model.attention import Grid
+from seqloom.model.layers import KeyValue
+from seqloom.model.transformer import Transformer
+
+
+class KeyValueCache:
+    """One layer's self-attention over the tokens so far, for hypotheses that may fork and end."""
+
+    def __init__(self) -> None:
+        self.past: Tensor | None = None  # [hypotheses, length, 2, heads, head_dim]
+        self.parents: Tensor | None = None  # the row of `past` that each hypothesis continues
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        length = 0 if self.past is None else self.past.shape[1]
+        grown = key.new_empty(len(key), length + 1, 2, *key.shape[1:])
+        if self.past is not None:
+            grown[:, :length] = self.past if self.parents is None else self.past.index_select(0, self.parents)
+        grown[:, length, 0], grown[:, length, 1] = key, value
+        self.past, self.parents = grown, None
+        keys, values = grown.permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(query[:, :, None], keys, values)[:, :, 0]
+
+
+class CachedDecoder:
+    """Holds the same number of hypotheses for each sentence, in neighbouring rows."""
+
+    def __init__(self, model: Transformer, source: Packed) -> None:
+        self.model, self.position = model, 0
+        grid = Grid(source, [slice(None)], model.config.heads)
+        self.mask = grid.masks[0]
+        self.memories = [
+            KeyValue(*(grid.pad(x, x.dtype)[0] for x in memory)) for memory in model.encode(source)
+        ]
+        self.caches = [KeyValueCache() for _ in self.memories]
+
+    def step(self, ids: Tensor) -> Tensor:
+        """The newest ids [hypotheses] -> log-probabilities of the next [hypotheses, vocab]."""
+        positions = torch.full_like(ids, self.position)
+        self.position += 1
+        states = self.model.decode(ids, positions, self.caches, self._attend_source, self.memories)
+        return F.linear(states, self.model.output_weight).log_softmax(-1)
+
+    def select(self, parents: Tensor, sentences: Tensor) -> None:
+        """Go on with the hypotheses `parents`, which belong to `sentences`."""
+        for cache in self.caches:
+            cache.parents = parents
+        if len(sentences) < len(self.mask):
+            self.mask = self.mask[sentences]
+            self.memories = [KeyValue(key[sentences], value[sentences]) for key, value in self.memories]
+
+    def _attend_source(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        # A sentence's hypotheses are its queries, so they share one copy of the source.
+        query = query.unflatten(0, (len(key), -1)).transpose(1, 2)
+        return F.scaled_dot_product_attention(query, key, value, self.mask).transpose(1, 2).flatten(0, 1)

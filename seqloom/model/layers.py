@@ -1,0 +1,122 @@
+"""The Transformer's blocks. Activations are flat: [tokens, d_model], with all sentences end to end."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from seqloom.config import ModelConfig
+from seqloom.model.attention import Attend
+from seqloom.model.pointwise import Dropout, RMSNorm
+from seqloom.model.positions import Rotation
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "swiglu": F.silu,
+    "geglu": F.gelu,
+}
+
+
+class KeyValue(NamedTuple):
+    key: Tensor
+    value: Tensor
+
+
+def make_norm(config: ModelConfig) -> nn.Module:
+    return RMSNorm(config.d_model, eps=1e-6) if config.norm_type == "rms" else nn.LayerNorm(config.d_model)
+
+
+def in_compute_precision(x: Tensor) -> Tensor:
+    """Cast once for all the projections of `x`. Autocast would make and keep a copy for each."""
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+class MultiHeadAttention(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.head_shape = (config.heads, config.head_dim)
+        self.query, self.key, self.value, self.output = (
+            nn.Linear(config.d_model, config.d_model, config.bias) for _ in range(4)
+        )
+
+    def remember(self, context: Tensor) -> KeyValue:
+        """[tokens, d_model] -> keys and values, each [tokens, heads, head_dim]."""
+        return KeyValue(
+            *(project(context).unflatten(-1, self.head_shape) for project in (self.key, self.value))
+        )
+
+    def forward(
+        self, x: Tensor, attend: Attend, rotate: Rotation | None = None, memory: KeyValue | None = None
+    ) -> Tensor:
+        """[tokens, d_model] -> the same. Attends to `memory`, or without one to `x` itself."""
+        query = self.query(x).unflatten(-1, self.head_shape)
+        key, value = memory or self.remember(x)
+        if rotate:
+            query, key = rotate(query), rotate(key)
+        return self.output(attend(query, key, value).flatten(1))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        gated = config.activation.endswith("glu")
+        self.activation = _ACTIVATIONS[config.activation]
+        self.gate = nn.Linear(config.d_model, config.d_ff, config.bias) if gated else None
+        self.up = nn.Linear(config.d_model, config.d_ff, config.bias)
+        self.dropout = Dropout(config.ff_dropout)
+        self.down = nn.Linear(config.d_ff, config.d_model, config.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[tokens, d_model] -> [tokens, d_ff] -> [tokens, d_model]."""
+        hidden = (
+            self.activation(self.up(x)) if self.gate is None else self.activation(self.gate(x)) * self.up(x)
+        )
+        return self.down(self.dropout(hidden))
+
+
+class Residual(nn.Module):
+    """The skip connection around a sublayer, with its dropout and norms."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.input_norm = make_norm(config) if config.norm != "post" else nn.Identity()
+        self.output_norm = make_norm(config) if config.norm == "sandwich" else nn.Identity()
+        self.sum_norm = make_norm(config) if config.norm == "post" else nn.Identity()
+        self.dropout = Dropout(config.dropout)
+
+    def forward(self, x: Tensor, sublayer: nn.Module, *arguments: object) -> Tensor:
+        """[tokens, d_model] -> the same."""
+        output = sublayer(in_compute_precision(self.input_norm(x)), *arguments)
+        return self.sum_norm(x + self.dropout(self.output_norm(output)))
+
+
+class EncoderLayer(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.self_attention, self.self_residual = MultiHeadAttention(config), Residual(config)
+        self.feed_forward, self.feed_residual = FeedForward(config), Residual(config)
+
+    def forward(self, x: Tensor, attend: Attend, rotate: Rotation | None) -> Tensor:
+        """[source tokens, d_model] -> the same."""
+        x = self.self_residual(x, self.self_attention, attend, rotate)
+        return self.feed_residual(x, self.feed_forward)
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.self_attention, self.self_residual = MultiHeadAttention(config), Residual(config)
+        self.cross_attention, self.cross_residual = MultiHeadAttention(config), Residual(config)
+        self.feed_forward, self.feed_residual = FeedForward(config), Residual(config)
+
+    def forward(
+        self, x: Tensor, attend_past: Attend, rotate: Rotation | None, attend_source: Attend, memory: KeyValue
+    ) -> Tensor:
+        """[target tokens, d_model] -> the same. `memory` is the source as this layer remembers it."""
+        x = self.self_residual(x, self.self_attention, attend_past, rotate)
+        x = self.cross_residual(x, self.cross_attention, attend_source, None, memory)
+        return self.feed_residual(x, self.feed_forward)

@@ -1,0 +1,63 @@
+"""The output projection and label-smoothed cross-entropy in one, a chunk of tokens at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqloom.batch import PAD
+
+# Logits in one chunk: they should stay in the CPU's cache, or keep a GPU busy.
+_CPU_CHUNK, _GPU_CHUNK = 2**23, 2**27
+_MIN_ROWS = 256
+
+
+def smoothed_cross_entropy(states: Tensor, weight: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    """states [tokens, d_model], weight [vocab, d_model], labels [tokens] -> the summed loss.
+
+    Equals `F.cross_entropy(states @ weight.T, labels, ignore_index=PAD, reduction="sum",
+    label_smoothing=smoothing)`, and never holds more than a chunk of the logits.
+    """
+    with torch.autocast(states.device.type, enabled=False):
+        real = (labels != PAD).to(weight.dtype)
+        loss = _ChunkedLoss.apply(states, weight, labels, real, smoothing, torch.is_grad_enabled())
+        # Smoothing needs only the mean logit, which is the logit of the mean embedding.
+        return loss - smoothing * (real @ states.to(weight.dtype)) @ weight.mean(0)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """The sum of logsumexp(logits) - (1 - smoothing) * logits[label].
+
+    The gradients are taken while each chunk is at hand, so its logits are computed once.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, states: Tensor, weight: Tensor, labels: Tensor, real: Tensor, smoothing: float, learn: bool
+    ) -> Tensor:
+        narrow_weight, wide = weight.to(states.dtype), weight.dtype
+        loss = weight.new_zeros(())
+        grad_states, grad_weight = torch.empty_like(states), torch.zeros_like(weight)
+        rows = max(_MIN_ROWS, (_CPU_CHUNK if states.is_cpu else _GPU_CHUNK) // len(weight) // 64 * 64)
+        buffer = states.new_empty(min(rows, len(states)), len(weight))
+        for start in range(0, len(states), rows):
+            chunk = slice(start, start + rows)
+            x, label, counted = states[chunk], labels[chunk, None], real[chunk, None]
+            logits = torch.mm(x, narrow_weight.T, out=buffer[: len(x)])  # [rows, vocab]
+            top, right = logits.amax(-1, keepdim=True), logits.gather(1, label).to(wide)
+            probabilities = torch.softmax(logits, -1, out=logits)
+            # The top probability cannot underflow, unlike the label's.
+            logsumexp = top - probabilities.amax(-1, keepdim=True).to(wide).log()
+            loss += ((logsumexp - (1 - smoothing) * right) * counted).sum()
+            if learn:
+                error = probabilities.gather(1, label).to(wide) - (1 - smoothing)
+                grad_logits = probabilities.scatter_(1, label, error.to(x.dtype))
+                grad_states[chunk] = (grad_logits @ narrow_weight).mul_(counted)
+                grad_weight += grad_logits.T @ (x * counted.to(x.dtype))
+        ctx.save_for_backward(grad_states, grad_weight)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None, None]:
+        grad_states, grad_weight = ctx.saved_tensors
+        return grad_states.to(grad.dtype) * grad, grad_weight * grad, None, None, None, None

@@ -1,0 +1,102 @@
+"""The encoder-decoder. One definition serves training, scoring and cached decoding."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from seqloom.batch import Batch, Packed
+from seqloom.config import ModelConfig
+from seqloom.model.attention import Attend, within_sentences
+from seqloom.model.layers import DecoderLayer, EncoderLayer, KeyValue, in_compute_precision, make_norm
+from seqloom.model.loss import smoothed_cross_entropy
+from seqloom.model.pointwise import Dropout
+from seqloom.model.positions import PositionalEncoding, Rotation
+
+
+class Stack(nn.Module):
+    """What the encoder and the decoder have in common: positions, layers and a final norm."""
+
+    def __init__(self, config: ModelConfig, max_length: int, layers: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.scale = config.d_model**0.5
+        self.positions = PositionalEncoding(config, max_length)
+        self.dropout = Dropout(
+            config.dropout if config.embedding_dropout is None else config.embedding_dropout
+        )
+        self.layers = nn.ModuleList(layers)
+        self.norm = nn.Identity() if config.norm == "post" else make_norm(config)
+
+    def enter(self, embedded: Tensor, positions: Tensor) -> tuple[Tensor, Rotation | None]:
+        """[tokens, d_model] -> the first layer's input."""
+        x, rotate = self.positions(embedded * self.scale, positions)
+        return self.dropout(x), rotate
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: ModelConfig, vocab_size: int, max_length: int) -> None:
+        super().__init__()
+        self.config, self.vocab_size, self.max_length = config, vocab_size, max_length
+        # A tied table exists once, so no wrapper or file can untie it.
+        names = ["shared"] if config.tie_embeddings else ["source", "target", "output"]
+        self.embeddings = nn.ModuleDict({name: nn.Embedding(vocab_size, config.d_model) for name in names})
+        self.encoder = Stack(config, max_length, [EncoderLayer(config) for _ in range(config.encoder_layers)])
+        self.decoder = Stack(config, max_length, [DecoderLayer(config) for _ in range(config.decoder_layers)])
+        self.apply(self._initialise)
+
+    def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
+        """The loss, summed over the batch's real target tokens."""
+        return smoothed_cross_entropy(self.states(batch), self.output_weight, batch.labels, label_smoothing)
+
+    def states(self, batch: Batch) -> Tensor:
+        """The decoder's output for known targets: [target tokens, d_model]."""
+        source, target = batch.source, batch.target
+        attend_past = [self._attend(target, target, causal=True)] * self.config.decoder_layers
+        return self.decode(
+            target.ids, target.positions, attend_past, self._attend(target, source), self.encode(source)
+        )
+
+    def encode(self, source: Packed) -> list[KeyValue]:
+        """The source as each decoder layer attends to it: [source tokens, heads, head_dim]."""
+        x, rotate = self.encoder.enter(self._embedding("source")(source.ids), source.positions)
+        attend = self._attend(source, source)
+        for layer in self.encoder.layers:
+            x = layer(x, attend, rotate)
+        x = in_compute_precision(self.encoder.norm(x))
+        return [layer.cross_attention.remember(x) for layer in self.decoder.layers]  # type: ignore[union-attr, operator]
+
+    def decode(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        attend_past: Sequence[Attend],
+        attend_source: Attend,
+        memories: Sequence[KeyValue],
+    ) -> Tensor:
+        """ids, positions [tokens] -> [tokens, d_model]. The sequences have one entry for each layer."""
+        x, rotate = self.decoder.enter(self._embedding("target")(ids), positions)
+        for layer, attend, memory in zip(self.decoder.layers, attend_past, memories, strict=True):
+            x = layer(x, attend, rotate, attend_source, memory)
+        return in_compute_precision(self.decoder.norm(x))
+
+    @property
+    def output_weight(self) -> Tensor:
+        """[vocab, d_model]."""
+        return self._embedding("output").get_parameter("weight")
+
+    def _embedding(self, role: str) -> nn.Module:
+        return self.embeddings["shared" if self.config.tie_embeddings else role]
+
+    def _attend(self, queries: Packed, keys: Packed, causal: bool = False) -> Attend:
+        config = self.config
+        dropout = config.attention_dropout if self.training else 0.0
+        return within_sentences(
+            queries, keys, heads=config.heads, head_dim=config.head_dim, causal=causal, dropout=dropout
+        )
+
+    def _initialise(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Embedding):
+            nn.init.normal_(module.weight, std=self.config.d_model**-0.5)
+        elif isinstance(module, nn.Linear):
+            nn.init.normal_(module.weight, std=(3 * module.in_features) ** -0.5)
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)

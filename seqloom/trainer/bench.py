@@ -1,0 +1,112 @@
+"""Times real updates, with the real loader and optimizer, and keeps nothing."""
+
+import resource
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+
+import numpy as np
+import torch
+from torch import nn
+
+from seqloom.batch import EOS, UNK
+from seqloom.config import DataConfig, RunConfig
+from seqloom.console import say
+from seqloom.data.loader import Update
+from seqloom.data.prepare import prepare_store, prepare_tokenizer
+from seqloom.data.store import Store, write_store
+from seqloom.data.survey import survey
+from seqloom.model.transformer import Transformer
+from seqloom.trainer.engine import Engine, Ranks
+from seqloom.trainer.hardware import resolve_hardware
+from seqloom.trainer.schedule import learning_rate
+
+
+def bench(config: RunConfig, seconds: float) -> dict[str, float] | None:
+    """Warm up for `seconds`, then measure for as long. Only the main rank returns the figures."""
+    ranks = Ranks()
+    hardware = resolve_hardware(config, ranks.device)
+    with ExitStack() as until_done:
+        store, vocab_size = ranks.on_main(lambda: _prepare(config.data, until_done))
+        engine = Engine(ranks, config, hardware, vocab_size)
+        ranks.on_main(lambda: say(engine.describe()))
+        updates = until_done.enter_context(closing(engine.updates(store)))
+        _train(engine, updates, 0)  # compilation must not use up the warm-up
+        _train(engine, updates, seconds)
+        source_rate, target_rate = _train(engine, updates, seconds)
+    memory = max(ranks.gather(_peak_memory(ranks.device)))
+    peak = sum(ranks.gather(_matmul_peak(ranks.device, hardware.dtype)))
+    figures = {
+        "tokens_per_s": target_rate,
+        "mfu": _flops(engine.model, source_rate, target_rate) / peak,
+        "peak_memory_mb": memory / 2**20,
+    }
+    return figures if ranks.is_main else None
+
+
+def _prepare(config: DataConfig, until: ExitStack) -> tuple[Store, int]:
+    cache = Path(until.enter_context(TemporaryDirectory()))
+    if config.train:
+        corpus = survey(config)
+        tokenizer = prepare_tokenizer(corpus, config, cache)
+        return prepare_store(corpus, tokenizer, config, cache), len(tokenizer)
+    say("No data.train: timing random tokens, about 30 to a sentence")
+    random = np.random.default_rng(0)
+    lengths = random.gamma(3, 10, (20_000, 1)) * random.normal(1, 0.12, (20_000, 2))
+    sentences = [
+        [*random.integers(UNK + 1, config.vocab_size, length - 1).tolist(), EOS]
+        for length in lengths.clip(2, config.max_length).astype(int).ravel()
+    ]
+    pairs = list(zip(sentences[::2], sentences[1::2], strict=True))
+    write_store(cache / "random", [pairs], config.vocab_size, Counter())
+    return Store(cache / "random"), config.vocab_size
+
+
+def _train(engine: Engine, updates: Iterator[Update], seconds: float) -> tuple[float, float]:
+    """Source and target tokens per second."""
+    began, source_tokens, tokens = _clock(engine.ranks.device), 0, 0
+    for step, update in enumerate(updates, 1):
+        source_tokens, tokens = source_tokens + update.source_tokens, tokens + update.tokens
+        rate = learning_rate(engine.config, min(step, engine.config.train.steps))
+        if engine.step(step, update, rate, stop=perf_counter() - began >= seconds).stop:
+            break
+    elapsed = _clock(engine.ranks.device) - began
+    return source_tokens / elapsed, tokens / elapsed
+
+
+def _flops(model: Transformer, source_tokens: float, target_tokens: float) -> float:
+    """Six for each weight that a token is multiplied by. Attention scores and the optimizer do not count."""
+    flops = 6 * model.output_weight.numel() * target_tokens
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear):
+            reads_source = name.startswith("encoder") or name.endswith(
+                ("cross_attention.key", "cross_attention.value")
+            )
+            flops += 6 * module.weight.numel() * (source_tokens if reads_source else target_tokens)
+    return flops
+
+
+def _matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
+    size = 8192 if device.type == "cuda" else 1024
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    fastest, deadline = float("inf"), perf_counter() + 0.5
+    while (began := _clock(device)) < deadline:
+        torch.mm(matrix, matrix.T)
+        fastest = min(fastest, _clock(device) - began)
+    return 2 * size**3 / fastest
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return perf_counter()

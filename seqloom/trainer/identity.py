@@ -1,0 +1,58 @@
+"""Which changes of settings a resumed or a forked run can take."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from seqloom.config import RunConfig
+from seqloom.errors import SeqloomError
+
+# Paths are compared through the digests of their content.
+_PATHS = ("data.train*", "data.valid*", "train.from")
+_FREE_ON_RESUME = ("out", "hardware.*", "wandb.*", "*_every", "train.keep_checkpoints", *_PATHS)
+
+
+def check_resume(
+    old: RunConfig, old_digests: Mapping[str, str], new: RunConfig, new_digests: Mapping[str, str]
+) -> None:
+    free = _FREE_ON_RESUME + (("train.steps",) if new.train.steps > old.train.steps else ())
+    changes = [change for key, change in _changes(old, new).items() if not _matches(key, free)]
+    changes += [
+        f"{key}: not the same content"
+        for key in sorted(old_digests.keys() | new_digests.keys())
+        if old_digests.get(key) != new_digests.get(key)
+    ]
+    _refuse(
+        f"{new.out} holds a different experiment",
+        changes,
+        "Set another `out`; with train.from=CHECKPOINT, the new run goes on from there.",
+    )
+
+
+def check_fork(old: RunConfig, new: RunConfig) -> None:
+    """A fork keeps the weights and the tokenizer, and so the settings that shaped them."""
+    fixed = ("model.*", "data.vocab_size") + (
+        ("data.max_length",) if old.model.positions == "learned" else ()
+    )
+    changes = [
+        change for key, change in _changes(old, new).items() if _matches(key, fixed) and "dropout" not in key
+    ]
+    _refuse(f"{new.train.fork_from} holds a different model", changes, "A fork cannot change these.")
+
+
+def _changes(old: RunConfig, new: RunConfig) -> dict[str, str]:
+    before: dict[str, Any] = old.flat()
+    return {
+        key: f"{key}: was {before.get(key)}, now {value}"
+        for key, value in new.flat().items()
+        if before.get(key) != value
+    }
+
+
+def _matches(key: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def _refuse(problem: str, changes: list[str], remedy: str) -> None:
+    if changes:
+        raise SeqloomError("\n".join([f"{problem}:", *(f"  {change}" for change in changes), remedy]))

@@ -1,0 +1,43 @@
+"""A progress bar on a terminal, and plain lines anywhere else."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from time import monotonic
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from seqloom.console import say
+
+
+@contextmanager
+def show_progress(first: int, steps: int) -> Iterator[Callable[[dict[str, float]], None]]:
+    """Yields the function that shows a row of metrics."""
+    began = monotonic()
+    bar = Progress(
+        MofNCompleteColumn(),
+        BarColumn(),
+        TextColumn("{task.description}"),
+        console=Console(stderr=True),
+        disable=not sys.stderr.isatty(),
+        refresh_per_second=2,
+    )
+    task = bar.add_task("", total=steps, completed=first)
+
+    def show(row: dict[str, float]) -> None:
+        step = int(row["step"])
+        left = timedelta(seconds=round((monotonic() - began) / (step - first) * (steps - step)))
+        status = (
+            f"loss {row['train/loss']:.3f}  lr {row['train/lr']:.2e}  "
+            f"{row['speed/tokens_per_s']:,.0f} tokens/s  ETA {left}"
+        )
+        bar.update(task, completed=step, description=status)
+        if bar.disable:
+            say(f"step {step}/{steps}  {status}")
+        if "valid/bleu" in row:
+            say(f"step {step}/{steps}  valid nll {row['valid/nll']:.3f}  BLEU {row['valid/bleu']:.2f}")
+
+    with bar:
+        yield show

@@ -1,0 +1,112 @@
+"""The `out` folder: who may write to it, what it records, and which checkpoints it keeps."""
+
+import fcntl
+import json
+import re
+import shutil
+from contextlib import ExitStack
+from datetime import datetime
+from itertools import takewhile
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from seqloom.config import RunConfig, dump_config
+from seqloom.console import say
+from seqloom.errors import NewerFormat, SeqloomError
+from seqloom.files import discard, read_json, sweep_partials, write_json, write_text
+from seqloom.trainer.checkpoint import Checkpoint
+
+
+class RunFolder:
+    """Used by the main rank alone."""
+
+    def __init__(self, config: RunConfig) -> None:
+        self.config, self.out = config, config.out
+        self.cache, self.checkpoints, self.model = (
+            self.out / name for name in ("cache", "checkpoints", "model")
+        )
+        self.metrics, self.resolved = self.out / "metrics.jsonl", self.out / "config.yaml"
+        self._record = self.out / "run.json"
+
+    def lock(self, until: ExitStack) -> None:
+        """The system frees the lock when its process ends, however it ends."""
+        taken = [
+            path.name for path in (self.resolved, self.metrics, self.checkpoints, self.model) if path.exists()
+        ]
+        if taken and not self._record.exists():
+            raise SeqloomError(
+                f"{self.out} is not a run folder, but holds {', '.join(taken)}: set another `out`"
+            )
+        self.out.mkdir(parents=True, exist_ok=True)
+        try:
+            fcntl.flock(until.enter_context((self.out / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SeqloomError(f"another process is training in {self.out}") from None
+
+    def recorded(self) -> dict[str, Any] | None:
+        """What `record` wrote, unless that run left no results to protect."""
+        has_results = (
+            self._saved() or self.model.exists() or (self.metrics.exists() and self.metrics.stat().st_size)
+        )
+        return read_json(self._record) if has_results else None
+
+    def record(self, resolved: RunConfig, digests: dict[str, str], run_id: str) -> None:
+        # config.yaml is for people, who may edit it; a restart is compared with run.json.
+        write_json(self._record, {"id": run_id, "config": resolved.as_dict(), "digests": digests})
+        write_text(self.resolved, dump_config(resolved))
+
+    def newest_checkpoint(self) -> Checkpoint | None:
+        """The newest whole checkpoint that lies on this run's rate schedule."""
+        damaged = []
+        for folder in reversed(self._saved().values()):
+            try:
+                checkpoint = Checkpoint.open(folder)
+                then = checkpoint.config.train
+                if then.steps == self.config.train.steps or checkpoint.step <= then.cooldown_start:
+                    checkpoint.verify()
+                    return checkpoint
+            except NewerFormat:
+                raise
+            except SeqloomError as damage:
+                say(f"Passing over {folder.name}: {damage}")
+                damaged.append(folder)
+        if damaged:
+            raise SeqloomError(f"{self.checkpoints} has no whole checkpoint to resume from")
+        return None
+
+    def rewind(self, step: int) -> None:
+        """Make `step` the run's last. Later checkpoints are set aside with their metrics, not deleted."""
+        for folder in (self.out, self.cache, self.checkpoints, self.model):
+            sweep_partials(folder)
+        self.metrics.touch()
+        if later := [folder for saved, folder in self._saved().items() if saved > step]:
+            aside = self.out / "earlier" / f"{datetime.now():%Y%m%d-%H%M%S-%f}"
+            aside.mkdir(parents=True)
+            shutil.copy(self.metrics, aside)
+            for folder in later:
+                folder.rename(aside / folder.name)
+            say(f"Moved the checkpoints after update {step} to {aside}")
+        with self.metrics.open("r+b") as file:
+            # A kill can leave half a row at the end.
+            rows = takewhile(lambda row: row.endswith(b"}\n") and json.loads(row)["step"] <= step, file)
+            file.truncate(sum(map(len, rows)))
+
+    def append_metrics(self, row: dict[str, float]) -> None:
+        with self.metrics.open("a") as file:  # JSON has no NaN
+            file.write(
+                json.dumps({key: value if isfinite(value) else None for key, value in row.items()}) + "\n"
+            )
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:06d}"
+
+    def prune(self) -> None:
+        train = self.config.train
+        for step, folder in list(self._saved().items())[: -train.keep_checkpoints]:
+            if step != train.cooldown_start:  # a longer run goes on from there
+                discard(folder)
+
+    def _saved(self) -> dict[int, Path]:
+        folders = (path for path in self.checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+        return dict(sorted((int(folder.name.removeprefix("step-")), folder) for folder in folders))
