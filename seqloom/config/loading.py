@@ -81,7 +81,12 @@ def _read(path: Path) -> dict[str, Any]:
     settings = _parse_yaml(path.read_bytes(), str(path)) or {}
     if not isinstance(settings, dict):
         raise SeqloomError(f"{path} must hold `key: value` lines")
-    return settings
+    # A section whose keys are all commented out reads as null.
+    return {
+        key: value
+        for key, value in settings.items()
+        if value is not None or key not in RunConfig.model_fields
+    }
 
 
 def _parse_yaml(text: str | bytes, origin: str) -> Any:
@@ -99,10 +104,10 @@ def _parse_override(override: str) -> dict[str, Any]:
     if not equals or not key:
         raise SeqloomError(f"'{override}' is not of the form key=value, such as train.steps=500")
     is_yaml = _NULL.match(text) or text[0] + text[-1] in ("{}", "[]")
-    value = _parse_yaml(text, override) if is_yaml else text
+    value: Any = _parse_yaml(text, override) if is_yaml else text
     for name in reversed(key.split(".")):
         value = {name: value}
-    return dict(value)
+    return value
 
 
 def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:

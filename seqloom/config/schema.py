@@ -96,7 +96,7 @@ class TrainConfig(Section):
     eval_every: Count = 200
     save_every: Count = 200
     keep_checkpoints: Count = 3
-    fork_from: Location | None = Field(None, alias="from")
+    fork_from: Location | None = Field(default=None, alias="from")
 
     @property
     def cooldown_start(self) -> int:
@@ -120,6 +120,7 @@ class HardwareConfig(Section):
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     micro_tokens: Count | Literal["auto"] = "auto"
     compile: bool | Literal["auto"] = "auto"
+    deterministic: bool = False
 
 
 class WandbConfig(Section):
@@ -138,7 +139,7 @@ class SearchConfig(Section):
 
 
 class RunConfig(Section):
-    out: Location = Field(Path("runs/run"), validate_default=True)
+    out: Location = Field(default=Path("runs/run"), validate_default=True)
     seed: NonNegativeInt = 1
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()

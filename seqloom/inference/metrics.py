@@ -22,6 +22,9 @@ class Scorer:
                 f"BLEU for this target language needs MeCab: pip install 'sacrebleu[{language}]'"
             ) from None
 
+    def __reduce__(self) -> tuple[type["Scorer"], tuple[list[str]]]:
+        return Scorer, (self.references[0],)  # MeCab's tagger cannot be sent to another rank
+
     @property
     def signature(self) -> str:
         return str(self._bleu.get_signature())

@@ -90,8 +90,9 @@ def evaluate(
     sources, references = zip(*ParallelText(source, reference), strict=True)
     scorer = Scorer(references)
     texts = list(seqloom.load(model, device).stream(sources, search))
-    scores = {"bleu": scorer.bleu(texts), "chrf": scorer.chrf(texts), "signature": scorer.signature}
-    print(json.dumps(scores) if as_json else "BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}".format(**scores))
+    bleu, chrf, signature = scorer.bleu(texts), scorer.chrf(texts), scorer.signature
+    line = f"BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}"
+    print(json.dumps({"bleu": bleu, "chrf": chrf, "signature": signature}) if as_json else line)
 
 
 @app.command()

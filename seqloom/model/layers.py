@@ -39,9 +39,11 @@ class MultiHeadAttention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.head_shape = (config.heads, config.head_dim)
-        self.query, self.key, self.value, self.output = (
-            nn.Linear(config.d_model, config.d_model, config.bias) for _ in range(4)
-        )
+        self.query = nn.Linear(config.d_model, config.d_model, config.bias)
+        # Softmax would cancel a key's bias, and Adam would turn its gradient's rounding noise into steps.
+        self.key = nn.Linear(config.d_model, config.d_model, bias=False)
+        self.value = nn.Linear(config.d_model, config.d_model, config.bias)
+        self.output = nn.Linear(config.d_model, config.d_model, config.bias)
 
     def remember(self, context: Tensor) -> KeyValue:
         """[tokens, d_model] -> keys and values, each [tokens, heads, head_dim]."""

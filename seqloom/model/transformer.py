@@ -50,10 +50,9 @@ class Transformer(nn.Module):
     def states(self, batch: Batch) -> Tensor:
         """The decoder's output for known targets: [target tokens, d_model]."""
         source, target = batch.source, batch.target
-        attend_past = [self._attend(target, target, causal=True)] * self.config.decoder_layers
-        return self.decode(
-            target.ids, target.positions, attend_past, self._attend(target, source), self.encode(source)
-        )
+        memories = self.encode(source)
+        attend_past = [self._attend(target, target, causal=True)] * len(memories)
+        return self.decode(target.ids, target.positions, attend_past, self._attend(target, source), memories)
 
     def encode(self, source: Packed) -> list[KeyValue]:
         """The source as each decoder layer attends to it: [source tokens, heads, head_dim]."""
@@ -77,6 +76,11 @@ class Transformer(nn.Module):
         for layer, attend, memory in zip(self.decoder.layers, attend_past, memories, strict=True):
             x = layer(x, attend, rotate, attend_source, memory)
         return in_compute_precision(self.decoder.norm(x))
+
+    def compile_layers(self) -> None:
+        """Layer by layer, so that all layers of a kind share one compilation."""
+        for layer in (*self.encoder.layers, *self.decoder.layers):
+            layer.compile(dynamic=True)
 
     @property
     def output_weight(self) -> Tensor:

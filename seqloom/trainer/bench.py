@@ -23,7 +23,6 @@ from seqloom.data.survey import survey
 from seqloom.model.transformer import Transformer
 from seqloom.trainer.engine import Engine, Ranks
 from seqloom.trainer.hardware import resolve_hardware
-from seqloom.trainer.schedule import learning_rate
 
 
 def bench(config: RunConfig, seconds: float) -> dict[str, float] | None:
@@ -69,10 +68,9 @@ def _prepare(config: DataConfig, until: ExitStack) -> tuple[Store, int]:
 def _train(engine: Engine, updates: Iterator[Update], seconds: float) -> tuple[float, float]:
     """Source and target tokens per second."""
     began, source_tokens, tokens = _clock(engine.ranks.device), 0, 0
-    for step, update in enumerate(updates, 1):
+    for update in updates:
         source_tokens, tokens = source_tokens + update.source_tokens, tokens + update.tokens
-        rate = learning_rate(engine.config, min(step, engine.config.train.steps))
-        if engine.step(step, update, rate, stop=perf_counter() - began >= seconds).stop:
+        if engine.step(1, update, stop=perf_counter() - began >= seconds).stop:
             break
     elapsed = _clock(engine.ranks.device) - began
     return source_tokens / elapsed, tokens / elapsed

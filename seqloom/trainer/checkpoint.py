@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from seqloom.config import RunConfig, check
 from seqloom.console import say
 from seqloom.errors import SeqloomError
-from seqloom.files import atomically, read_json, write_json
+from seqloom.files import atomically, read_json, reading, write_json
 from seqloom.inference.folder import load_weights, save_tensors, save_translator
 from seqloom.inference.translator import Translator
 from seqloom.trainer.engine import Engine
@@ -33,7 +33,8 @@ class Checkpoint:
         if not (folder / MANIFEST).is_file():
             raise SeqloomError(f"{folder} is not a checkpoint, such as RUN/checkpoints/step-000200")
         manifest = read_json(folder / MANIFEST)
-        return cls(folder, **manifest | {"config": check(RunConfig, manifest["config"])})
+        with reading(folder / MANIFEST, KeyError, TypeError):
+            return cls(folder, config=check(RunConfig, manifest.pop("config")), **manifest)
 
     def verify(self) -> None:
         for name, digest in self.files.items():

@@ -15,13 +15,15 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.utils import gather_object
 
+from seqloom.batch import Batch
 from seqloom.config import RunConfig
 from seqloom.data.loader import Update, load_updates, prefetch
 from seqloom.data.store import Store
 from seqloom.errors import SeqloomError
 from seqloom.model.transformer import Transformer
-from seqloom.trainer.hardware import Hardware, keep_freed_memory
+from seqloom.trainer.hardware import Hardware, set_up_process
 from seqloom.trainer.optim import Optimizer
+from seqloom.trainer.schedule import learning_rate
 
 T = TypeVar("T")
 
@@ -74,6 +76,7 @@ class Ranks:
 class Outcome:
     loss: float  # per target token, over all ranks
     grad_norm: float  # before clipping
+    rate: float
     stop: bool  # some rank asked to stop
 
     @property
@@ -86,17 +89,23 @@ class Engine:
 
     def __init__(self, ranks: Ranks, config: RunConfig, hardware: Hardware, vocab_size: int) -> None:
         self.ranks, self.config, self.hardware = ranks, config, hardware
-        keep_freed_memory()
+        set_up_process(hardware)
         _seed(config.seed)
         self.model = model = Transformer(config.model, vocab_size, config.data.max_length)
         if self.hardware.compile:
-            for layer in (*model.encoder.layers, *model.decoder.layers):
-                layer.compile(dynamic=True)
+            model.compile_layers()
         self._parallel = ranks.accelerator.prepare_model(model)
         # fp16 lacks the range for Muon's iteration.
         muon_dtype = torch.bfloat16 if self.hardware.precision == "bf16" else torch.float32
         self.optimizer = Optimizer(model, config.train, muon_dtype)
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=self.hardware.precision == "fp16")
+        if ranks.count > 1:
+            # DDP regroups its buckets after the first pass, which changes the order of summation. With that
+            # pass spent on filler, a resumed run adds exactly as an unbroken one does.
+            self._accumulate(
+                0, Update({0: Batch.from_lists([], [], 64)}, tokens=1, source_tokens=0, cursor=0)
+            )
+            self.optimizer.zero_grad()
 
     def describe(self) -> str:
         ranks, hardware = self.ranks, self.hardware
@@ -121,7 +130,7 @@ class Engine:
             )
         )
 
-    def step(self, step: int, update: Update, rate: float, stop: bool = False) -> Outcome:
+    def step(self, step: int, update: Update, stop: bool = False) -> Outcome:
         """Learn from one update. If its gradient is not finite, every rank skips it."""
         loss = self._accumulate(step, update)
         self.scaler.unscale_(self.optimizer)
@@ -132,12 +141,12 @@ class Engine:
         total, stops, grad_norm = torch.cat(
             [self.ranks.accelerator.reduce(shared, "sum"), norm[None]]
         ).tolist()
-        outcome = Outcome(total / update.tokens, grad_norm, stops > 0)
+        outcome = Outcome(total / update.tokens, grad_norm, learning_rate(self.config, step), stops > 0)
         if not outcome.skipped:
             if 0 < self.config.train.clip < grad_norm:
                 torch.nn.utils.clip_grads_with_norm_(parameters, self.config.train.clip, norm)
             for group in self.optimizer.param_groups:
-                group["lr"] = rate
+                group["lr"] = outcome.rate
             self.optimizer.step()
         self.scaler.update()
         self.optimizer.zero_grad()

@@ -21,6 +21,7 @@ class Hardware:
     precision: str
     micro_tokens: int
     compile: bool
+    deterministic: bool
 
     @property
     def dtype(self) -> torch.dtype:
@@ -33,12 +34,15 @@ def resolve_hardware(config: RunConfig, device: torch.device) -> Hardware:
     micro_tokens = (
         _micro_tokens(config, device, precision) if asked.micro_tokens == "auto" else asked.micro_tokens
     )
-    return Hardware("ddp", precision, micro_tokens, compile=asked.compile is True)
+    return Hardware("ddp", precision, micro_tokens, asked.compile is True, asked.deterministic)
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from handing large blocks back after each pass, only to fault them in again."""
+def set_up_process(hardware: Hardware) -> None:
+    if hardware.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
     if platform.libc_ver()[0] == "glibc":
+        # It would hand large blocks back after each pass, only to fault them in again in the next.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

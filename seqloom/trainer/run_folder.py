@@ -73,6 +73,8 @@ class RunFolder:
                 damaged.append(folder)
         if damaged:
             raise SeqloomError(f"{self.checkpoints} has no whole checkpoint to resume from")
+        if self.model.exists() and not self._saved():
+            raise SeqloomError(f"{self.out} has a model but no checkpoint to resume from: set another `out`")
         return None
 
     def rewind(self, step: int) -> None:
@@ -84,6 +86,8 @@ class RunFolder:
             aside = self.out / "earlier" / f"{datetime.now():%Y%m%d-%H%M%S-%f}"
             aside.mkdir(parents=True)
             shutil.copy(self.metrics, aside)
+            if len(later) == len(self._saved()) and self.model.exists():
+                later.insert(0, self.model)
             for folder in later:
                 folder.rename(aside / folder.name)
             say(f"Moved the checkpoints after update {step} to {aside}")

@@ -8,7 +8,6 @@ from uuid import uuid4
 from seqloom.config import HardwareConfig, RunConfig, check
 from seqloom.console import say
 from seqloom.data.prepare import prepare_store, prepare_tokenizer
-from seqloom.data.sources import Pair
 from seqloom.data.store import Lengths, Store
 from seqloom.data.survey import Survey, survey
 from seqloom.data.tokenizer import Tokenizer
@@ -29,7 +28,7 @@ class Start:
     tokenizer: Tokenizer
     store: Store
     seen: Lengths
-    valid: list[Pair]
+    validation: Validation
     digests: dict[str, str]
     checkpoint: Checkpoint | None
     step: int
@@ -46,22 +45,20 @@ def start_run(folder: RunFolder, hardware: Hardware, until: ExitStack) -> Start:
     if record:
         check_resume(check(RunConfig, record["config"]), record["digests"], config, digests)
     checkpoint = folder.newest_checkpoint() or _origin(config)
-    if not checkpoint and folder.model.exists() and not folder.checkpoints.exists():
-        raise SeqloomError(f"{folder.out} has a model but no checkpoints to resume from: set another `out`")
 
     if checkpoint:
         tokenizer, seen = Tokenizer.load(checkpoint.folder / TOKENIZER), read_seen(checkpoint.folder)
     else:
         tokenizer, seen = prepare_tokenizer(corpus, config.data, folder.cache), Lengths()
     store = prepare_store(corpus, tokenizer, config.data, folder.cache)
-    Validation(corpus.valid, tokenizer, config.data.max_length)  # refuses a set that it cannot score
+    validation = Validation(corpus.valid, tokenizer, config.data.max_length)
     _describe(corpus, store, tokenizer)
 
     step, cursor = _position(checkpoint, digests)
     run_id = record["id"] if record else uuid4().hex[:12]
     folder.record(config.model_copy(update={"hardware": HardwareConfig(**asdict(hardware))}), digests, run_id)
     folder.rewind(step)
-    return Start(run_id, tokenizer, store, seen | store.seen, corpus.valid, digests, checkpoint, step, cursor)
+    return Start(run_id, tokenizer, store, seen | store.seen, validation, digests, checkpoint, step, cursor)
 
 
 def _origin(config: RunConfig) -> Checkpoint | None:

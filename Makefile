@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-slow lint gpu pins
+
+demo: $(VENV)/.base
+	$(BIN)/seqloom train demo
+	@for phrase in "March 3, 1987" "four hundred and twelve cats" "Friday evening at nine forty-five"; do \
+		translation=$$(echo "$$phrase" | $(BIN)/seqloom translate runs/demo) || exit; \
+		echo "$$phrase -> $$translation"; \
+	done
+
+test: $(VENV)/.dev
+	$(BIN)/pytest
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The CUDA tests, which are skipped without a GPU, and then the benchmark.
+gpu: $(VENV)/.dev
+	$(BIN)/pytest -m cuda
+	$(BIN)/seqloom bench base
+
+# Rewrites constraints.txt from a new environment. pip would record torch's build (+cpu) too.
+pins:
+	$(PYTHON) -m venv --clear $(VENV)
+	$(BIN)/python -m pip install --quiet $$(grep '^torch==' constraints.txt) --editable '.[all,dev]'
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+
+$(VENV)/.base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	@echo "Installing into $(VENV), which takes a few minutes the first time"
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(INSTALL) --editable '.[all,dev]'
+	@touch $@

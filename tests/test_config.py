@@ -1,0 +1,103 @@
+import re
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+from seqloom import SeqloomError
+from seqloom.config import RunConfig, dump_config, load_config
+from seqloom.config.loading import presets
+
+
+def from_text(tmp_path, text, *overrides):
+    path = tmp_path / "run.yaml"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_config(path, overrides)
+
+
+def test_a_file_lies_over_its_preset_and_under_the_overrides(tmp_path):
+    config = from_text(tmp_path, "preset: base\ntrain: {steps: 7, warmup: 3}", "train.steps=1e3")
+    assert (config.model.d_model, config.train.warmup, config.train.steps) == (512, 3, 1000)
+    assert config.out == Path("runs/run").absolute()
+
+
+@pytest.mark.parametrize("text", ["no", "007", "1e-4", "12:30", "2027-01-02", "true"])
+def test_text_that_yaml_would_convert_stays_text(tmp_path, text):
+    assert from_text(tmp_path, f"wandb: \n  project: {text}").wandb.project == text
+
+
+@pytest.mark.parametrize("text", ["no", "a: b #c", "x=y", "$HOME 'q'", "[1].en", "数据"])
+def test_an_override_is_taken_as_typed(text):
+    assert load_config("tiny", [f"wandb.name={text}"]).wandb.name == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    config = from_text(
+        tmp_path, "train:\r\n  lr: 1e-4\r\nmodel:\r\nhardware: {compile: false}".encode(encoding)
+    )
+    assert (config.train.lr, config.hardware.compile) == (1e-4, False)
+
+
+def test_the_later_form_of_the_rate_holds():
+    assert load_config("base", ["train.lr=1e-3"]).train.lr_factor is None
+    assert load_config("small", ["train.lr_factor=2"]).train.lr is None
+
+
+@pytest.mark.parametrize(
+    "overrides", [["data.train.source=a", "data.train.target=b"], ["data.train={source: a, target: b}"]]
+)
+def test_setting_the_corpus_replaces_a_presets(overrides):
+    data = load_config("demo", overrides).data
+    assert (data.train.source.name, data.train.target.name, data.valid) == ("a", "b", None)
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_a_dumped_config_loads_back(tmp_path, preset):
+    config = load_config(preset, ["wandb.name='null'", "train.from=x"])
+    assert from_text(tmp_path, dump_config(config)) == config == load_config(config)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.step=5", "train.step: unknown key; did you mean train.steps?"),
+        ("modle.heads=2", "modle: unknown key; did you mean model?"),
+        ("lr=1", "lr: unknown key; did you mean train.lr?"),
+        ("data.train.sorce=a", "did you mean data.train.source?"),
+        ("model.heads=5", "model: heads (5) must divide d_model (64)"),
+        ("data.train.source=a", "data.train.target: is missing"),
+        ("data.train=a.txt", "data.train: should hold keys and values, not 'a.txt'"),
+        ("train.steps=1.5", "train.steps: should be a valid integer"),
+        ("train.steps=0", "train.steps: should be greater than 0"),
+        ("train.lr=nan", "train.lr: should be a finite number"),
+        ("hardware.micro_tokens=lots", "hardware.micro_tokens: should be a valid number"),
+        ("model.norm=mid", "model.norm: should be 'pre', 'post' or 'sandwich', not 'mid'"),
+        ("train={lr: 1, lr_factor: 1}", "set exactly one of lr and lr_factor"),
+        ("train.steps", "not of the form key=value"),
+    ],
+)
+def test_a_bad_setting_is_named(override, message):
+    with pytest.raises(SeqloomError, match=re.escape(message)):
+        load_config("tiny", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {steps: 1}\nseed: 2\ntrain: {lr: 1}", "run.yaml, line 3: 'train' is set twice"),
+        ("train:\n\tsteps: 1", "run.yaml, line 2"),
+        ("- a", "must hold `key: value` lines"),
+        ("out: café".encode("latin-1"), "not UTF-8"),
+        ("seed: !!python/object/apply:os.getpid []", "run.yaml, line 1"),
+        ("preset: huge", "huge is neither a file nor a preset"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    with pytest.raises(SeqloomError, match=re.escape(message)):
+        from_text(tmp_path, text)
+
+
+def test_every_key_is_documented():
+    page = (ROOT / "docs" / "configuration.md").read_text()
+    assert [key for key in RunConfig().flat() if f"`{key}`" not in page] == []

@@ -1,0 +1,200 @@
+"""The packed model against a plain padded one, made of torch's own layers."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import LAYOUTS, ROTARY, VOCAB, gradients, random_model, random_sentences
+from torch import nn
+from torch.func import functional_call
+from torch.nn.utils.rnn import pad_sequence
+
+from seqloom.batch import BOS, PAD, Batch
+from seqloom.model import loss as loss_module
+from seqloom.model.attention import BucketedAttention, FlashAttention
+from seqloom.model.pointwise import Dropout, RMSNorm
+
+each_layout = pytest.mark.parametrize("options", LAYOUTS.values(), ids=LAYOUTS)
+
+
+def torch_layer(ours, config, decoder):
+    """torch's layer as a function of our parameters, so that gradients reach them."""
+    kind = nn.TransformerDecoderLayer if decoder else nn.TransformerEncoderLayer
+    options = {"batch_first": True, "norm_first": config.norm == "pre", "bias": True}
+    layer = kind(config.d_model, config.heads, config.d_ff, 0.0, config.activation, **options)
+    attentions = {"self_attn": ours.self_attention} | (
+        {"multihead_attn": ours.cross_attention} if decoder else {}
+    )
+    residuals = [ours.self_residual, *([ours.cross_residual] if decoder else []), ours.feed_residual]
+    modules = {"linear1": ours.feed_forward.up, "linear2": ours.feed_forward.down}
+    modules |= {f"{name}.out_proj": attention.output for name, attention in attentions.items()}
+    for number, residual in enumerate(residuals, 1):
+        modules[f"norm{number}"] = residual.input_norm if config.norm == "pre" else residual.sum_norm
+    state = {}
+    for part in ("weight", "bias"):
+        state |= {f"{name}.{part}": getattr(module, part) for name, module in modules.items()}
+    for name, each in attentions.items():
+        state[f"{name}.in_proj_weight"] = torch.cat([each.query.weight, each.key.weight, each.value.weight])
+        any_key_bias = torch.randn_like(each.query.bias)  # we have none, as it changes nothing
+        state[f"{name}.in_proj_bias"] = torch.cat([each.query.bias, any_key_bias, each.value.bias])
+    return lambda *inputs, **masks: functional_call(layer, state, inputs, masks, strict=True)
+
+
+def padded_loss(model, sources, targets, smoothing):
+    config, width = model.config, model.config.d_model
+    source, inputs, labels = (
+        pad_sequence([torch.tensor(ids) for ids in sentences], batch_first=True, padding_value=PAD)
+        for sentences in (sources, [[BOS, *ids[:-1]] for ids in targets], targets)
+    )
+    angles = [[place / 10000 ** (2 * i / width) for i in range(width // 2)] for place in range(64)]
+    sinusoid = torch.tensor(
+        [[*map(math.sin, row), *map(math.cos, row)] for row in angles], dtype=torch.float64
+    )
+
+    def table(role):
+        return model.embeddings["shared" if config.tie_embeddings else role].weight
+
+    def embed(ids, role, stack):
+        positions = stack.positions.table.weight if config.positions == "learned" else sinusoid
+        return table(role)[ids] * math.sqrt(width) + positions[: ids.shape[1]]
+
+    memory, x = embed(source, "source", model.encoder), embed(inputs, "target", model.decoder)
+    for layer in model.encoder.layers:
+        memory = torch_layer(layer, config, decoder=False)(memory, src_key_padding_mask=source == PAD)
+    memory, future = model.encoder.norm(memory), torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+    for layer in model.decoder.layers:
+        x = torch_layer(layer, config, decoder=True)(
+            x, memory, tgt_mask=future, memory_key_padding_mask=source == PAD
+        )
+    logits = (model.decoder.norm(x) @ table("output").T).flatten(0, 1)
+    return F.cross_entropy(
+        logits, labels.flatten(), ignore_index=PAD, reduction="sum", label_smoothing=smoothing
+    )
+
+
+@pytest.mark.parametrize("filler", [0, 64])
+@pytest.mark.parametrize("norm", ["pre", "post"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"positions": "learned", "activation": "gelu", "tie_embeddings": False}],
+    ids=["tied", "separate"],
+)
+def test_loss_and_gradients_equal_the_padded_reference(options, norm, filler):
+    model = random_model(norm=norm, **options).double()
+    sources, targets = random_sentences(40, seed=1), random_sentences(40, seed=2)
+    batch = Batch.from_lists(sources, targets, filler)
+    assert len(BucketedAttention(batch.target, batch.source, 4, False, 0).keys.shapes) > 1
+    ours, reference = model(batch, 0.1), padded_loss(model, sources, targets, 0.1)
+    torch.testing.assert_close(ours, reference, rtol=1e-10, atol=0)
+    torch.testing.assert_close(gradients(ours, model), gradients(reference, model), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("sharpness", [1, 300])
+def test_chunked_loss_equals_cross_entropy(smoothing, sharpness, monkeypatch):
+    monkeypatch.setattr(loss_module, "_CPU_CHUNK", 1)
+    torch.manual_seed(0)
+    inputs = (sharpness * torch.randn(700, 16)).requires_grad_(), torch.randn(VOCAB, 16, requires_grad=True)
+    labels = torch.randint(VOCAB, (700,))
+    ours = loss_module.smoothed_cross_entropy(*inputs, labels, smoothing)
+    plain = F.cross_entropy(
+        F.linear(*inputs), labels, ignore_index=PAD, reduction="sum", label_smoothing=smoothing
+    )
+    torch.testing.assert_close(ours, plain, rtol=1e-5, atol=0)
+    for got, expected in zip(*(torch.autograd.grad(3 * each, inputs) for each in (ours, plain)), strict=True):
+        assert (got - expected).norm() < 1e-4 * expected.norm()
+
+
+@each_layout
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.06), (torch.float16, 0.02)])
+def test_mixed_precision_follows_fp32(options, dtype, tolerance):
+    model = random_model(**options)
+    batch = Batch.from_lists(random_sentences(30, seed=1), random_sentences(30, seed=2), 64)
+    with torch.autocast("cpu", dtype):
+        narrow = model(batch, 0.1)
+    wide = model(batch, 0.1)
+    torch.testing.assert_close(narrow, wide, rtol=2e-3, atol=0)
+    got, expected = (
+        torch.cat([g.flatten() for g in gradients(each, model).values()]) for each in (narrow, wide)
+    )
+    assert 0 < (got - expected).norm() < tolerance * expected.norm()
+
+
+@each_layout
+def test_no_token_sees_the_future_or_another_sentence(options):
+    model = random_model(**options)
+    sources, targets = random_sentences(6, seed=3, longest=7), random_sentences(6, seed=4, longest=7)
+    batch = Batch.from_lists(sources, targets, 16)
+    embedded = []
+    for table in model.embeddings.values():
+        table.register_forward_hook(lambda _module, _ids, output: embedded.append(output))
+    states = model.states(batch)
+    source_of, target_of = (
+        torch.repeat_interleave(torch.from_numpy(side.lengths)) for side in (batch.source, batch.target)
+    )
+    for token in range(sum(map(len, targets))):
+        influence = torch.autograd.grad(states[token] @ torch.randn(32), embedded, retain_graph=True)
+        sees_source, sees_target = (each.abs().sum(1) > 0 for each in influence)
+        assert torch.equal(sees_source, source_of == target_of[token])
+        assert torch.equal(
+            sees_target, (target_of == target_of[token]) & (torch.arange(len(states)) <= token)
+        )
+
+
+@each_layout
+def test_a_batch_of_filler_alone_has_no_loss_and_no_gradient(options):
+    model = random_model(**options)
+    loss = model(Batch.from_lists([], [], 128), 0.1)
+    assert loss == 0
+    assert not any(gradient.any() for gradient in gradients(loss, model).values())
+
+
+@pytest.mark.parametrize("key", [None, "dropout", "embedding_dropout", "attention_dropout", "ff_dropout"])
+def test_each_dropout_acts_in_training_only(key):
+    model = random_model(**({key: 0.3} if key else {}))
+    batch = Batch.from_lists(random_sentences(5, seed=1), random_sentences(5, seed=2))
+    assert (model(batch) != model(batch)) == bool(key)
+    assert model.eval()(batch) == random_model()(batch)
+
+
+def test_dropout_keeps_the_mean_and_follows_torchs_seed():
+    dropout, ones = Dropout(0.1), torch.ones(1001, 999)
+    torch.manual_seed(0)
+    first, second = dropout(ones), dropout(ones)
+    assert first.unique().tolist() == pytest.approx([0, 1 / 0.9])
+    assert float(first.mean()) == pytest.approx(1, abs=1e-3)
+    assert float((first + second == 0).float().mean()) == pytest.approx(0.01, abs=1e-3)
+    torch.manual_seed(0)
+    assert torch.equal(dropout(ones), first)
+
+
+def test_rms_norm_equals_torchs():
+    torch.manual_seed(0)
+    norm, x = RMSNorm(24, eps=1e-6).double(), (torch.randn(9, 24).double() + 1).requires_grad_()
+    nn.init.normal_(norm.weight)
+    outputs, direction = (norm(x), F.rms_norm(x, (24,), norm.weight, 1e-6)), torch.randn_like(x)
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(y, (x, norm.weight), direction) for y in outputs))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_flash_call_fits_torchs_signature(causal):
+    """Shapes only, on the meta device. test_cuda.py checks the values."""
+    batch = Batch.from_lists(random_sentences(5, seed=1), random_sentences(5, seed=2)).to(
+        torch.device("meta")
+    )
+    keys = batch.target if causal else batch.source
+    query, key = (
+        torch.empty(len(side.ids), 4, 8, device="meta", dtype=torch.half) for side in (batch.target, keys)
+    )
+    assert FlashAttention(batch.target, keys, causal)(query, key, key).shape == query.shape
+
+
+@pytest.mark.slow
+def test_compiled_layers_equal_eager_ones():
+    model = random_model(**ROTARY)
+    batch = Batch.from_lists(random_sentences(30, seed=1), random_sentences(30, seed=2), 64)
+    eager = gradients(model(batch, 0.1), model)
+    model.compile_layers()
+    torch.testing.assert_close(gradients(model(batch, 0.1), model), eager, rtol=1e-3, atol=1e-3)

@@ -1,0 +1,88 @@
+from itertools import product
+
+import pytest
+import torch
+from support import LAYOUTS, random_model, random_sentences
+
+from seqloom.batch import BOS, EOS, PAD, UNK, Batch, Packed
+from seqloom.model.decoding import CachedDecoder
+from seqloom.model.search import beam_search
+
+each_layout = pytest.mark.parametrize("options", LAYOUTS.values(), ids=LAYOUTS)
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def uncached_next(model, source, prefix):
+    states = model.states(Batch.from_lists([source], [[*prefix, EOS]]))
+    return (states[-1] @ model.output_weight.T).log_softmax(-1)
+
+
+def search(model, sources, limits, beam, length_penalty=1.0):
+    return beam_search(model, Packed.from_lists(sources), torch.tensor(limits), beam, length_penalty)
+
+
+@each_layout
+def test_cached_decoding_equals_uncached_as_hypotheses_fork_and_sentences_end(options):
+    model, sources = random_model(**options).eval(), random_sentences(4, seed=1)
+    decoder = CachedDecoder(model, Packed.from_lists(sources))
+    prefixes, width = [[] for _ in sources], 1
+    for length in range(8):
+        got = decoder.step(torch.tensor([[BOS, *prefix][-1] for prefix in prefixes]))
+        expected = [
+            uncached_next(model, sources[row // width], prefix) for row, prefix in enumerate(prefixes)
+        ]
+        torch.testing.assert_close(got, torch.stack(expected), rtol=0, atol=1e-4)
+
+        staying = torch.tensor([index for index in range(len(sources)) if index != 1 or length % 3 != 2])
+        parents = (staying[:, None] * width + torch.randint(width, (len(staying), 3))).flatten()
+        decoder.select(parents, staying)
+        sources, width = [sources[index] for index in staying], 3
+        prefixes = [[*prefixes[parent], int(torch.randint(4, 50, ()))] for parent in parents]
+
+
+@pytest.mark.parametrize("length_penalty", [0.0, 0.6, 1.0, 2.0])
+def test_a_wide_beam_equals_exhaustive_search(length_penalty):
+    words, limits, greedy_misses = (4, 5, 6), [5, 3, 4, 5], 0
+    for seed in range(3):
+        model, sources = random_model(vocab=7, seed=seed).eval(), random_sentences(4, seed, vocab=7)
+        found, greedy = (search(model, sources, limits, beam, length_penalty) for beam in (400, 1))
+        for source, limit, hypothesis, first in zip(sources, limits, found, greedy, strict=True):
+            scores = {
+                ids: -float(model(Batch.from_lists([source], [[*ids, EOS]]))) / (length + 1) ** length_penalty
+                for length in range(1, limit)
+                for ids in product(words, repeat=length)
+            }
+            assert tuple(hypothesis.ids) == max(scores, key=scores.get)
+            assert hypothesis.score == pytest.approx(max(scores.values()), abs=1e-4)
+            greedy_misses += first.ids != hypothesis.ids
+    assert greedy_misses, "the toy is too easy to tell beam search from greedy search"
+
+
+def test_a_beam_of_one_is_greedy():
+    model, sources = random_model(vocab=9, tie_embeddings=False).eval(), random_sentences(12, seed=1, vocab=9)
+    for source, hypothesis in zip(sources, search(model, sources, [10] * 12, beam=1), strict=True):
+        ids = []
+        while len(ids) < 9:
+            log_probs = uncached_next(model, source, ids)
+            log_probs[[PAD, BOS, UNK] if ids else [PAD, BOS, UNK, EOS]] = -torch.inf
+            if log_probs.argmax() == EOS:
+                break
+            ids.append(int(log_probs.argmax()))
+        assert hypothesis.ids == ids
+
+
+@each_layout
+@pytest.mark.parametrize("beam", [1, 4])
+def test_a_sentence_gets_the_same_result_alone_as_in_a_batch(options, beam):
+    model, sources = random_model(vocab=12, **options).eval(), random_sentences(16, seed=5, vocab=12)
+    limits = [len(source) + 3 for source in sources]
+    alone = [
+        search(model, [source], [limit], beam)[0].ids for source, limit in zip(sources, limits, strict=True)
+    ]
+    assert [hypothesis.ids for hypothesis in search(model, sources, limits, beam)] == alone

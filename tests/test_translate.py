@@ -1,0 +1,128 @@
+import json
+import shutil
+import sys
+from random import Random
+
+import pytest
+import torch
+from support import cli, write_corpus
+
+import seqloom
+from seqloom import SeqloomError
+from seqloom.inference.metrics import Scorer
+from seqloom.inference.segments import join_parts, split_line
+
+
+@pytest.fixture(scope="module")
+def translator(trained):
+    return seqloom.load(trained)
+
+
+@pytest.mark.parametrize("beam", [1, 5])
+def test_batch_size_and_order_change_no_translation(translator, pairs, beam):
+    lines = [source for source, _ in pairs[:60]] + ["words that it has never seen", "😀"]
+    expected = translator.translate(lines, beam=beam)
+    assert len(set(expected)) > 55
+    for batch_tokens in (1, 150):
+        assert translator.translate(lines[::-1], beam=beam, batch_tokens=batch_tokens) == expected[::-1]
+
+
+def test_a_run_a_checkpoint_and_a_copied_model_folder_translate_alike(trained, tmp_path):
+    for path in (
+        trained,
+        trained / "checkpoints/step-000200",
+        shutil.copytree(trained / "model", tmp_path / "copy"),
+    ):
+        assert seqloom.load(path).translate(["forty-two books"]) == ["四十二本书"]
+
+
+def test_one_line_comes_out_for_each_line_in(trained, translator, tmp_path):
+    lines = ["\ufeffforty-two books\r", "", "  \t", "one\rtwo\x85three\u2028four", "</s>", "March 3, 1987"]
+    (source := tmp_path / "in").write_bytes("\n".join(lines).encode())
+    assert cli("translate", trained, "-i", source, "-o", tmp_path / "out").returncode == 0
+    written = (tmp_path / "out").read_bytes().decode()
+    assert [bool(line) for line in written.splitlines()] == [True, False, False, True, True, True]
+    assert written.splitlines()[::5] == translator.translate(["forty-two books", "March 3, 1987"])
+    assert cli("translate", trained, stdin="\n".join(lines)).stdout == written
+
+
+def test_a_model_that_spells_a_line_break_cannot_misalign_the_output(trained, capsys):
+    translator = seqloom.load(trained)
+    line_feed = translator.tokenizer.encode(["\n"])[0][-2]
+    with torch.no_grad():
+        translator.model.decoder.norm.weight.zero_()
+        translator.model.decoder.norm.bias.fill_(1)
+        translator.model.output_weight[line_feed] = 1
+    assert translator.translate(["one", "two"], beam=1) == ["", ""]
+    assert "Lines 1, 2: the translation reached its length limit" in capsys.readouterr().err
+
+
+def test_a_2000_token_line_is_translated_whole_and_reported(translator, pairs, capsys):
+    sentences = [f"{source}." for source, _ in pairs[:330]]
+    line = " ".join(sentences)
+    assert len(translator.tokenizer.encode([line])[0]) > 2000
+    expected = join_parts(translator.translate(sentences))
+    capsys.readouterr()
+    assert translator.translate(["ten", line, ""])[1:] == [expected, ""]
+    assert "Line 2: longer than any line in training" in capsys.readouterr().err
+
+
+def test_splitting_loses_no_text_and_respects_the_limit(translator):
+    random = Random(0)
+    for _ in range(60):
+        alphabet = random.sample(["one ", "two, ", "3.5", ". ", "。", "，", "一", "😀", "x", "?” ", " "], 3)
+        line, limit = "".join(random.choices(alphabet, k=200)), random.randint(6, 40)
+        parts = split_line(line, translator.tokenizer, limit)
+        assert "".join(parts).replace(" ", "") == line.replace(" ", "")
+        assert all(1 < len(ids) <= limit for ids in translator.tokenizer.encode(parts))
+
+
+def test_parts_are_joined_as_their_script_is_written():
+    assert join_parts(["Ja.", "", "Nein.", "你好。", "再见。"]) == "Ja. Nein. 你好。再见。"
+
+
+def test_evaluate_equals_the_sacrebleu_command(trained, translator, pairs, tmp_path):
+    sources = [source for source, _ in pairs[:50]]
+    references = [f"{target}吧" if index % 3 else target for index, (_, target) in enumerate(pairs[:50])]
+    source, reference = write_corpus(tmp_path / "test", zip(sources, references, strict=True))
+    scores = json.loads(
+        cli("evaluate", trained, "--source", source, "--reference", reference, "--json").stdout
+    )
+    options = "-l", "en-zh", "-m", "bleu", "chrf", "-w", "6"
+    output = "\n".join(translator.translate(sources)) + "\n"
+    bleu, chrf = json.loads(
+        cli(reference, *options, stdin=output, command=[sys.executable, "-m", "sacrebleu"]).stdout
+    )
+    assert 50 < scores["bleu"] < 99
+    assert scores == pytest.approx(
+        {"bleu": bleu["score"], "chrf": chrf["score"], "signature": bleu["signature"]}
+    )
+
+
+@pytest.mark.parametrize(
+    ("reference", "tokenizer"),
+    [
+        ("Ein Hund namens 小白 rennt über die Wiese.", "13a"),
+        ("Tom 喜欢他的狗。", "zh"),
+        ("私は犬が好きです。", "ja-mecab"),
+        ("나는 개를 좋아한다.", "ko-mecab"),
+    ],
+)
+def test_bleu_takes_the_tokenizer_for_the_script(reference, tokenizer):
+    assert f"tok:{tokenizer}" in Scorer([reference]).signature
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.model", "config.json"])
+def test_a_damaged_model_file_is_named(trained, tmp_path, name):
+    path = shutil.copytree(trained / "model", tmp_path / "model") / name
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(SeqloomError, match=name):
+        seqloom.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lines", "options", "message"), [("one", {}, "list of lines"), ([], {"beams": 2}, "did you mean beam")]
+)
+def test_a_wrong_call_is_refused(translator, lines, options, message):
+    with pytest.raises(SeqloomError, match=message):
+        translator.translate(lines, **options)
