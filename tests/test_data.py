@@ -63,13 +63,23 @@ def test_only_lf_ends_a_line(tmp_path):
         ("a\n".encode("utf-16"), "line 1: not UTF-8"),
         ("a\n".encode("utf-16-le"), "line 1: holds a NUL byte"),
         (b"a\n" + b"b" * 2**21, "line 2: longer than 1 MB"),
+        (b"a\rb\rc\r", "line 1: lines end with CR alone"),
     ],
-    ids=["latin-1", "utf-16", "utf-16-le", "long"],
+    ids=["latin-1", "utf-16", "utf-16-le", "long", "cr"],
 )
 def test_unreadable_text_is_refused_with_its_line(tmp_path, content, message):
     (path := tmp_path / "text").write_bytes(content)
     with pytest.raises(SeqloomError, match=re.escape(f"{path}, {message}")):
         list(read_lines(path))
+
+
+def test_blank_lines_at_the_end_change_nothing(tmp_path, pairs):
+    paths = write_corpus(tmp_path / "text", pairs[:50])
+    config = load_config("tiny", files("train", *paths)).data
+    clean = survey(config)
+    for path, ending in zip(paths, (b"\n", b"\n \n\n"), strict=True):
+        path.write_bytes(path.read_bytes() + ending)
+    assert survey(config) == clean
 
 
 def test_the_tokenizer_loses_no_character(pairs):

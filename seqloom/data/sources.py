@@ -19,18 +19,19 @@ class ParallelText:
     target: Path
 
     def __iter__(self) -> Iterator[Pair]:
-        count = 0
-        pairs = zip_longest(read_lines(self.source), read_lines(self.target))
-        for count, (source, target) in enumerate(pairs, 1):
-            if source is None or target is None:
-                longer = count + sum(1 for _ in pairs)
-                counts = (count - 1, longer) if source is None else (longer, count - 1)
-                raise SeqloomError(
-                    f"the line counts differ: {self.source} has {counts[0]} and {self.target} has {counts[1]}"
-                )
-            yield source, target
-        if not count:
-            raise SeqloomError(f"{self.source} and {self.target} are empty")
+        sources, targets, uneven = 0, 0, False
+        for source, target in zip_longest(read_lines(self.source), read_lines(self.target)):
+            sources, targets = sources + (source is not None), targets + (target is not None)
+            if source is not None and target is not None:
+                yield source, target
+            elif source or target:  # blank lines at one file's end misalign nothing
+                uneven = True
+        if uneven:
+            raise SeqloomError(
+                f"the line counts differ: {self.source} has {sources} and {self.target} has {targets}"
+            )
+        if not (sources and targets):
+            raise SeqloomError(f"{self} are empty")
 
     def __str__(self) -> str:
         return f"{self.source} and {self.target}"

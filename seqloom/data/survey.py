@@ -46,7 +46,7 @@ def _digest_and_sample(corpus: Iterable[Pair]) -> tuple[str, list[Pair]]:
     """The pairs with the highest hashes are a fair sample in bounded memory, in no order of the file's."""
     whole = hashlib.sha256()
     heap: list[tuple[bytes, Pair]] = []
-    for pair in corpus:
+    for pair in filter(any, corpus):
         digest = hashlib.sha256("\n".join(pair).encode()).digest()
         whole.update(digest)
         if all(pair):

@@ -21,6 +21,8 @@ def lines_of(stream: BinaryIO, name: str) -> Iterator[str]:
     Only LF ends a line: real corpora have CR, U+0085 and U+2028 inside sentences.
     """
     for number, raw in enumerate(iter(partial(stream.readline, MAX_LINE_BYTES + 1), b""), 1):
+        if number == 1 and not raw.endswith(b"\n") and raw.strip().count(b"\r") > 1:
+            raise SeqloomError(f"{name}, line 1: lines end with CR alone; save it with LF or CRLF")
         if len(raw) > MAX_LINE_BYTES:
             raise SeqloomError(f"{name}, line {number}: longer than 1 MB; is it one sentence to a line?")
         try:
