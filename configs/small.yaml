@@ -1,3 +1,4 @@
+# For tens of thousands of pairs. Chosen on Multi30k's validation set; the layout is T5Gemma's.
 data: {vocab_size: 8000}
 model:
   d_model: 256
@@ -10,12 +11,12 @@ model:
   norm_type: rms
   activation: swiglu
   bias: false
-  dropout: 0.2
+  dropout: 0.25
 train:
-  steps: 1400
+  steps: 1200
   batch_tokens: 4096
   optimizer: muon
-  lr: 8.0e-3
+  lr: 1.4e-2
   warmup: 100
   cooldown: 0.5
   weight_decay: 0.1

@@ -67,9 +67,7 @@ class Batch:
         return cls(Packed.of(*source), Packed.of(inputs, lengths), torch.from_numpy(labels))
 
     @classmethod
-    def from_lists(
-        cls, sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]], multiple: int = 0
-    ) -> Self:
+    def from_lists(cls, sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]], multiple: int = 0) -> Self:
         return cls.of(_end_to_end(sources), _end_to_end(targets), multiple)
 
     def to(self, device: torch.device) -> Self:

@@ -17,27 +17,35 @@ FORMAT = 1
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `path` once it is whole and on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial")
+    scratch = scratch_for(path)
     try:
         yield scratch
-        for written in (*scratch.rglob("*"), scratch):
-            _flush(written)
-        scratch.replace(path)
-        _flush(path.parent)
+        commit(scratch, path)
     finally:
-        _delete(scratch)
+        delete(scratch)
+
+
+def scratch_for(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial")
+
+
+def commit(scratch: Path, path: Path) -> None:
+    for written in (*scratch.rglob("*"), scratch):
+        _flush(written)
+    scratch.replace(path)
+    _flush(path.parent)
 
 
 def discard(path: Path) -> None:
     """Delete a folder so that it is never seen half deleted under its own name."""
-    _delete(path.replace(path.with_name(f".{path.name}.partial")))
+    delete(path.replace(scratch_for(path)))
 
 
 def sweep_partials(folder: Path) -> None:
     """Delete what killed writers left behind. Only the folder's sole writer may call this."""
     for leftover in list(folder.glob(".*.partial")):
-        _delete(leftover)
+        delete(leftover)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -77,7 +85,7 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def _delete(path: Path) -> None:
+def delete(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
     else:

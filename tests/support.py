@@ -1,12 +1,15 @@
 """Helpers that the tests share."""
 
 import json
+import shutil
 import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -17,14 +20,9 @@ from seqloom.model.transformer import Transformer
 
 ROOT = Path(__file__).parents[1]
 VOCAB = 50
+EXACT = ["model.dropout=0", "train.clip=0.3", "train.steps=6"]  # for comparing layouts
 SEQLOOM = [sys.executable, "-m", "seqloom"]
-ROTARY = {
-    "positions": "rotary",
-    "norm": "sandwich",
-    "norm_type": "rms",
-    "activation": "swiglu",
-    "bias": False,
-}
+ROTARY = {"positions": "rotary", "norm": "sandwich", "norm_type": "rms", "activation": "swiglu", "bias": False}
 LAYOUTS = {
     "default": {},
     "post-norm": {"norm": "post", "positions": "learned", "activation": "geglu", "tie_embeddings": False},
@@ -76,12 +74,7 @@ def train(out, *overrides):
 
 def cli(*arguments, stdin="", command=SEQLOOM, **options):
     return subprocess.run(
-        [*command, *map(str, arguments)],
-        input=stdin,
-        capture_output=True,
-        encoding="utf-8",
-        timeout=600,
-        **options,
+        [*command, *map(str, arguments)], input=stdin, capture_output=True, encoding="utf-8", timeout=600, **options
     )
 
 
@@ -96,16 +89,28 @@ def accelerate(ranks, *flags):
     return [*launcher, f"--num_processes={ranks}", *flags, "-m", "seqloom"]
 
 
-def start_training(out, *overrides, until_step):
-    """A real process, returned once it has logged `until_step`."""
-    process = subprocess.Popen(
-        [*SEQLOOM, "train", *train_arguments(out, *overrides)], stderr=subprocess.DEVNULL
-    )
+def torchrun(ranks, *program):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}"]
+    return [*launcher, f"--nproc-per-node={ranks}", *map(str, program or ["-m", "seqloom"])]
+
+
+@contextmanager
+def start_training(out, *overrides, until_step, command=SEQLOOM, stderr=subprocess.DEVNULL):
+    """A real process, yielded once it has logged `until_step`, and waited for afterwards."""
+    with subprocess.Popen([*command, "train", *train_arguments(out, *overrides)], stderr=stderr) as process:
+        try:
+            while logged_steps(out) < until_step:
+                assert process.poll() is None
+                time.sleep(0.005)
+            yield process
+            process.wait(120)
+        finally:
+            process.terminate()
+
+
+def logged_steps(out):
     log = out / "metrics.jsonl"
-    while not log.exists() or log.read_bytes().count(b"\n") < until_step:
-        assert process.poll() is None
-        time.sleep(0.005)
-    return process
+    return log.read_bytes().count(b"\n") if log.exists() else 0
 
 
 def metrics(out):
@@ -114,9 +119,7 @@ def metrics(out):
 
 def curve(out):
     """The metrics that do not depend on the clock."""
-    return [
-        {key: value for key, value in row.items() if not key.startswith("speed/")} for row in metrics(out)
-    ]
+    return [{key: value for key, value in row.items() if not key.startswith("speed/")} for row in metrics(out)]
 
 
 def weights(out):
@@ -128,11 +131,28 @@ def assert_same_run(one, other):
     assert curve(one) == curve(other)
 
 
+def assert_same_experiment(one, other):
+    """The same up to fp32 rounding, as on another layout."""
+    for row, expected in zip(metrics(one), metrics(other), strict=True):
+        for key in expected:
+            if key.startswith(("train/", "valid/")):
+                assert row[key] == pytest.approx(expected[key], rel=1e-5), (one, key)
+    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=1e-5)
+
+
+def cut_back(out, copy, step):
+    """A copy of the run as a crash would leave it: metrics ahead of the last checkpoint, and half a row."""
+    shutil.copytree(out, copy)
+    for later in [saved for saved in saved_steps(copy) if saved > step]:
+        shutil.rmtree(copy / f"checkpoints/step-{later:06d}")
+    with (copy / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 9')
+    return copy
+
+
 def snapshot(folder):
-    return {
-        path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()
-    }
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
 def saved_steps(out):
-    return sorted(int(path.name.removeprefix("step-")) for path in (out / "checkpoints").iterdir())
+    return sorted(int(path.name.removeprefix("step-")) for path in out.glob("checkpoints/step-*"))

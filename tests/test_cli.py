@@ -20,9 +20,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_translate_imports_no_training_library(trained):
-    assert imported_by("translate", trained) & {"torch", "accelerate", "wandb", "seqloom.trainer"} == {
-        "torch"
-    }
+    assert imported_by("translate", trained) & {"torch", "accelerate", "wandb", "seqloom.trainer"} == {"torch"}
 
 
 @pytest.mark.parametrize(
@@ -57,23 +55,16 @@ def test_a_mistake_gets_one_line_and_changes_nothing(tmp_path, trained, argument
 def test_progress_is_plain_lines_in_a_log(tmp_path, corpus):
     result = cli("train", *train_arguments(tmp_path, *corpus, "train.steps=3"))
     assert (result.returncode, result.stdout) == (0, "")
-    assert (
-        "\nstep 2/3  loss " in result.stderr and "ETA 0:00:" in result.stderr and "\x1b" not in result.stderr
-    )
+    assert "\nstep 2/3  loss " in result.stderr and "ETA 0:00:" in result.stderr and "\x1b" not in result.stderr
 
 
 def test_progress_is_a_bar_on_a_terminal(tmp_path, corpus):
     ours, theirs = pty.openpty()
     command = [*SEQLOOM, "train", *train_arguments(tmp_path, *corpus, "train.steps=3")]
     shown = b""
-    with subprocess.Popen(
-        command, stderr=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    ) as process:
+    with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}) as process:
         os.close(theirs)
-        with (
-            os.fdopen(ours, "rb", buffering=0) as terminal,
-            suppress(OSError),
-        ):  # Linux ends a pty with an error
+        with os.fdopen(ours, "rb", buffering=0) as terminal, suppress(OSError):  # Linux ends a pty with an error
             while chunk := terminal.read(4096):
                 shown += chunk
     assert process.returncode == 0

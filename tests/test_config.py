@@ -33,9 +33,7 @@ def test_an_override_is_taken_as_typed(text):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
-    config = from_text(
-        tmp_path, "train:\r\n  lr: 1e-4\r\nmodel:\r\nhardware: {compile: false}".encode(encoding)
-    )
+    config = from_text(tmp_path, "train:\r\n  lr: 1e-4\r\nmodel:\r\nhardware: {compile: false}".encode(encoding))
     assert (config.train.lr, config.hardware.compile) == (1e-4, False)
 
 

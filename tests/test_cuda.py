@@ -49,9 +49,7 @@ def test_flash_attention_is_chosen_and_equals_sdpa(ampere, batch, causal):
     with torch.autocast("cuda", torch.bfloat16):
         flash = within_sentences(queries, keys, heads=4, head_dim=32, causal=causal)
     assert isinstance(flash, FlashAttention)
-    inputs = [
-        torch.randn(len(side.ids), 4, 32, device=CUDA, requires_grad=True) for side in (queries, keys, keys)
-    ]
+    inputs = [torch.randn(len(side.ids), 4, 32, device=CUDA, requires_grad=True) for side in (queries, keys, keys)]
     got = flash(*(x.bfloat16() for x in inputs)).float()
     expected = BucketedAttention(queries, keys, 4, causal, 0)(*inputs)
     torch.testing.assert_close(got, expected, rtol=0.03, atol=0.03)

@@ -42,8 +42,7 @@ def store(pairs, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "saved",
-    ["a b\n\nc\n", "\ufeffa b\r\n\r\nc\r\n", "a b\r\r\n\r\r\nc", "a b \n \t\n c\n", "a b\n\n\ufeffc\n"],
+    "saved", ["a b\n\nc\n", "\ufeffa b\r\n\r\nc\r\n", "a b\r\r\n\r\r\nc", "a b \n \t\n c\n", "a b\n\n\ufeffc\n"]
 )
 def test_lines_read_the_same_however_they_were_saved(tmp_path, saved):
     (path := tmp_path / "x [1] 数据.en").write_bytes(saved.encode())
@@ -87,14 +86,7 @@ def test_the_tokenizer_loses_no_character(pairs):
     stock = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.proto)
     assert (stock.pad_id(), stock.bos_id(), stock.eos_id()) == (0, 1, 2)
     random = Random(0)
-    awkward = [
-        *" \t，？！ｆﬁ①é\u0301😀▁⁇▅\u00a0\u200b\x85\ufdd0\ufdd1\ufffd",
-        "</s>",
-        "<unk>",
-        "<0x41>",
-        "一",
-        "two",
-    ]
+    awkward = [*" \t，？！ｆﬁ①é\u0301😀▁⁇▅\u00a0\u200b\x85\ufdd0\ufdd1\ufffd", "</s>", "<unk>", "<0x41>", "一", "two"]
     for _ in range(500):
         parts = [*random.choices(awkward, k=6), chr(random.randrange(1, 0xD800))]
         text = "".join(random.sample(parts, len(parts)))
@@ -186,19 +178,11 @@ def test_micro_batches_share_the_work_within_their_limit():
 @pytest.mark.parametrize(("shares", "micro_tokens"), [(1, 50), (3, 70), (64, 1000)])
 def test_an_update_is_the_same_on_any_layout(store, shares, micro_tokens):
     def first_updates(shares, micro_tokens):
-        options = {
-            "batch_tokens": 200,
-            "micro_tokens": micro_tokens,
-            "seed": 1,
-            "cursor": 650,
-            "shares": shares,
-        }
+        options = {"batch_tokens": 200, "micro_tokens": micro_tokens, "seed": 1, "cursor": 650, "shares": shares}
         loaders = [load_updates(store, share=share, **options) for share in range(shares)]
         for parts in islice(zip(*loaders, strict=True), 4):
             assert len({len(part.batches) for part in parts}) == 1
-            found = sorted(
-                pair for part in parts for batch in part.batches.values() for pair in pairs_in(batch)
-            )
+            found = sorted(pair for part in parts for batch in part.batches.values() for pair in pairs_in(batch))
             assert parts[0].tokens == sum(len(target) for _, target in found)
             yield found
 

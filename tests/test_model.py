@@ -23,9 +23,7 @@ def torch_layer(ours, config, decoder):
     kind = nn.TransformerDecoderLayer if decoder else nn.TransformerEncoderLayer
     options = {"batch_first": True, "norm_first": config.norm == "pre", "bias": True}
     layer = kind(config.d_model, config.heads, config.d_ff, 0.0, config.activation, **options)
-    attentions = {"self_attn": ours.self_attention} | (
-        {"multihead_attn": ours.cross_attention} if decoder else {}
-    )
+    attentions = {"self_attn": ours.self_attention} | ({"multihead_attn": ours.cross_attention} if decoder else {})
     residuals = [ours.self_residual, *([ours.cross_residual] if decoder else []), ours.feed_residual]
     modules = {"linear1": ours.feed_forward.up, "linear2": ours.feed_forward.down}
     modules |= {f"{name}.out_proj": attention.output for name, attention in attentions.items()}
@@ -48,9 +46,7 @@ def padded_loss(model, sources, targets, smoothing):
         for sentences in (sources, [[BOS, *ids[:-1]] for ids in targets], targets)
     )
     angles = [[place / 10000 ** (2 * i / width) for i in range(width // 2)] for place in range(64)]
-    sinusoid = torch.tensor(
-        [[*map(math.sin, row), *map(math.cos, row)] for row in angles], dtype=torch.float64
-    )
+    sinusoid = torch.tensor([[*map(math.sin, row), *map(math.cos, row)] for row in angles], dtype=torch.float64)
 
     def table(role):
         return model.embeddings["shared" if config.tie_embeddings else role].weight
@@ -64,21 +60,15 @@ def padded_loss(model, sources, targets, smoothing):
         memory = torch_layer(layer, config, decoder=False)(memory, src_key_padding_mask=source == PAD)
     memory, future = model.encoder.norm(memory), torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
     for layer in model.decoder.layers:
-        x = torch_layer(layer, config, decoder=True)(
-            x, memory, tgt_mask=future, memory_key_padding_mask=source == PAD
-        )
+        x = torch_layer(layer, config, decoder=True)(x, memory, tgt_mask=future, memory_key_padding_mask=source == PAD)
     logits = (model.decoder.norm(x) @ table("output").T).flatten(0, 1)
-    return F.cross_entropy(
-        logits, labels.flatten(), ignore_index=PAD, reduction="sum", label_smoothing=smoothing
-    )
+    return F.cross_entropy(logits, labels.flatten(), ignore_index=PAD, reduction="sum", label_smoothing=smoothing)
 
 
 @pytest.mark.parametrize("filler", [0, 64])
 @pytest.mark.parametrize("norm", ["pre", "post"])
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"positions": "learned", "activation": "gelu", "tie_embeddings": False}],
-    ids=["tied", "separate"],
+    "options", [{}, {"positions": "learned", "activation": "gelu", "tie_embeddings": False}], ids=["tied", "separate"]
 )
 def test_loss_and_gradients_equal_the_padded_reference(options, norm, filler):
     model = random_model(norm=norm, **options).double()
@@ -98,9 +88,7 @@ def test_chunked_loss_equals_cross_entropy(smoothing, sharpness, monkeypatch):
     inputs = (sharpness * torch.randn(700, 16)).requires_grad_(), torch.randn(VOCAB, 16, requires_grad=True)
     labels = torch.randint(VOCAB, (700,))
     ours = loss_module.smoothed_cross_entropy(*inputs, labels, smoothing)
-    plain = F.cross_entropy(
-        F.linear(*inputs), labels, ignore_index=PAD, reduction="sum", label_smoothing=smoothing
-    )
+    plain = F.cross_entropy(F.linear(*inputs), labels, ignore_index=PAD, reduction="sum", label_smoothing=smoothing)
     torch.testing.assert_close(ours, plain, rtol=1e-5, atol=0)
     for got, expected in zip(*(torch.autograd.grad(3 * each, inputs) for each in (ours, plain)), strict=True):
         assert (got - expected).norm() < 1e-4 * expected.norm()
@@ -115,9 +103,7 @@ def test_mixed_precision_follows_fp32(options, dtype, tolerance):
         narrow = model(batch, 0.1)
     wide = model(batch, 0.1)
     torch.testing.assert_close(narrow, wide, rtol=2e-3, atol=0)
-    got, expected = (
-        torch.cat([g.flatten() for g in gradients(each, model).values()]) for each in (narrow, wide)
-    )
+    got, expected = (torch.cat([g.flatten() for g in gradients(each, model).values()]) for each in (narrow, wide))
     assert 0 < (got - expected).norm() < tolerance * expected.norm()
 
 
@@ -137,9 +123,7 @@ def test_no_token_sees_the_future_or_another_sentence(options):
         influence = torch.autograd.grad(states[token] @ torch.randn(32), embedded, retain_graph=True)
         sees_source, sees_target = (each.abs().sum(1) > 0 for each in influence)
         assert torch.equal(sees_source, source_of == target_of[token])
-        assert torch.equal(
-            sees_target, (target_of == target_of[token]) & (torch.arange(len(states)) <= token)
-        )
+        assert torch.equal(sees_target, (target_of == target_of[token]) & (torch.arange(len(states)) <= token))
 
 
 @each_layout
@@ -181,13 +165,9 @@ def test_rms_norm_equals_torchs():
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_flash_call_fits_torchs_signature(causal):
     """Shapes only, on the meta device. test_cuda.py checks the values."""
-    batch = Batch.from_lists(random_sentences(5, seed=1), random_sentences(5, seed=2)).to(
-        torch.device("meta")
-    )
+    batch = Batch.from_lists(random_sentences(5, seed=1), random_sentences(5, seed=2)).to(torch.device("meta"))
     keys = batch.target if causal else batch.source
-    query, key = (
-        torch.empty(len(side.ids), 4, 8, device="meta", dtype=torch.half) for side in (batch.target, keys)
-    )
+    query, key = (torch.empty(len(side.ids), 4, 8, device="meta", dtype=torch.half) for side in (batch.target, keys))
     assert FlashAttention(batch.target, keys, causal)(query, key, key).shape == query.shape
 
 

@@ -6,7 +6,8 @@ from support import random_model
 from torch import nn
 
 from seqloom.config import TrainConfig, load_config
-from seqloom.trainer.optim import Optimizer
+from seqloom.trainer.engine import Ranks
+from seqloom.trainer.engine.optim import Optimizer, Shard
 from seqloom.trainer.schedule import learning_rate
 
 
@@ -30,10 +31,11 @@ def test_the_optimizer_follows_torchs(name, tolerance):
     """torch's Muon iterates in bf16, which sets the tolerance."""
     start = random_model()
     ours, theirs = copy.deepcopy(start), copy.deepcopy(start)
-    optimizers = [Optimizer(ours, TrainConfig(optimizer=name, weight_decay=0.5), torch.float32)]
-    hidden = {
-        module.weight for module in theirs.modules() if isinstance(module, nn.Linear) and name == "muon"
-    }
+    shards = [Shard(key, p.shape, 0, p.numel(), p) for key, p in ours.named_parameters()]
+    matrices = [f"{key}.weight" for key, module in ours.named_modules() if isinstance(module, nn.Linear)]
+    config = TrainConfig(optimizer=name, weight_decay=0.5)
+    optimizer, optimizers = Optimizer(shards, matrices, config, Ranks(0), torch.float32), []
+    hidden = {module.weight for module in theirs.modules() if isinstance(module, nn.Linear) and name == "muon"}
     for parameter in theirs.parameters():
         decay = 0.5 if parameter.dim() > 1 else 0
         optimizers.append(
@@ -45,9 +47,9 @@ def test_the_optimizer_follows_torchs(name, tolerance):
         for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
             mine.grad = torch.randn_like(mine)
             other.grad = mine.grad.clone()
-        for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = rate
-            optimizer.step()
+        optimizer.step(shards, rate, grad_factor=1)
+        for reference in optimizers:
+            reference.param_groups[0]["lr"] = rate
+            reference.step()
     for before, mine, other in zip(start.parameters(), ours.parameters(), theirs.parameters(), strict=True):
         assert (mine - other).norm() < tolerance * (other - before).norm()

@@ -6,8 +6,8 @@ import pytest
 from support import ROOT, cli, metrics
 
 # Each part may import from those after it.
-ORDER = ["launch", "trainer", "inference", "model|data", "batch", "config", "files", "console|errors"]
-CONFINED = {"accelerate": "engine.py", "torch.distributed": "engine.py", "wandb": "tracking.py"}
+ORDER = ["launch", "trainer", "inference", "model|data", "batch", "config", "files|slurm", "console|errors"]
+CONFINED = {"accelerate": "engine", "deepspeed": "engine", "torch.distributed": "engine", "wandb": "tracking.py"}
 
 
 def imports(path):
@@ -26,9 +26,7 @@ def test_imports_point_one_way():
             if name.startswith("seqloom."):
                 other = name.split(".")[1]
                 assert other == part or level[other] > level[part], f"{path} imports {name}"
-            assert all(path.name == home for library, home in CONFINED.items() if name.startswith(library)), (
-                path
-            )
+            assert all(home in path.parts for library, home in CONFINED.items() if name.startswith(library)), path
 
 
 @pytest.mark.slow

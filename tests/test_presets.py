@@ -114,17 +114,8 @@ def test_a_stock_class_computes_the_same(preset):
 def test_base_and_big_are_the_papers(preset, shape, dropout, steps):
     config = load_config(preset)
     model, train = config.model, config.train
-    assert (model.d_model, model.heads, model.d_ff, model.encoder_layers, model.decoder_layers) == (
-        *shape,
-        6,
-        6,
-    )
-    assert (model.norm, model.positions, model.activation, model.dropout) == (
-        "post",
-        "sinusoidal",
-        "relu",
-        dropout,
-    )
+    assert (model.d_model, model.heads, model.d_ff, model.encoder_layers, model.decoder_layers) == (*shape, 6, 6)
+    assert (model.norm, model.positions, model.activation, model.dropout) == ("post", "sinusoidal", "relu", dropout)
     assert (train.optimizer, train.betas, train.eps, train.weight_decay) == ("adam", (0.9, 0.98), 1e-9, 0)
     assert (train.steps, train.batch_tokens, train.label_smoothing) == (steps, 25_000, 0.1)
 

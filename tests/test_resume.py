@@ -12,6 +12,7 @@ from support import (
     assert_same_run,
     cli,
     curve,
+    cut_back,
     files,
     metrics,
     saved_steps,
@@ -31,16 +32,6 @@ RECIPES = {
     "muon-bf16": ["train.optimizer=muon", "hardware.precision=bf16", "hardware.micro_tokens=400"],
     "adam-fp16": ["hardware.precision=fp16", "model.attention_dropout=0.1"],
 }
-
-
-def cut_back(out, copy, step):
-    """A copy of the run as a crash would leave it: metrics ahead of the last checkpoint, and half a row."""
-    shutil.copytree(out, copy)
-    for later in [saved for saved in saved_steps(copy) if saved > step]:
-        shutil.rmtree(copy / f"checkpoints/step-{later:06d}")
-    with (copy / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 9')
-    return copy
 
 
 @pytest.fixture(scope="module")
@@ -68,9 +59,7 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, corpus, reci
         assert_same_run(train(cut_back(unbroken, tmp_path / str(step), step), *settings), unbroken)
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name
-)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_stopped_process_resumes_exactly(tmp_path, corpus, number):
     out = tmp_path / "stopped"
     settings = *corpus, "train.steps=60", f"train.save_every={1 if number == signal.SIGKILL else 100}"
@@ -107,15 +96,14 @@ def test_a_failed_save_leaves_the_last_checkpoint(out, finished, settings):
 
 
 def test_a_damaged_checkpoint_is_named_and_passed_over(out, finished, settings, capsys):
-    path = out / "checkpoints/step-000008/optimizer.safetensors"
+    path = out / "checkpoints/step-000008/optimizer-00000.safetensors"
     path.write_bytes(path.read_bytes()[:-4] + b"oops")
     assert_same_run(train(out, *settings), finished)
     assert f"{path} is damaged" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
-    [({"format": 2}, "upgrade seqloom"), ({"files": {"gone": ""}}, "no whole checkpoint")],
+    ("change", "message"), [({"format": 2}, "upgrade seqloom"), ({"cursor": 1}, "no whole checkpoint")]
 )
 def test_a_run_that_cannot_resume_does_not_start_again(out, settings, change, message):
     for path in out.glob("checkpoints/*/checkpoint.json"):
@@ -143,9 +131,7 @@ def test_a_different_experiment_is_refused_and_left_untouched(out, settings, pai
     before = snapshot(out)
     other_text = files("train", *write_corpus(tmp_path / "other", pairs[1:601]))
     with pytest.raises(SeqloomError) as refusal:
-        train(
-            out, *settings, *other_text, "train.lr=0.1", "model.d_ff=64", "train.steps=7", "train.log_every=2"
-        )
+        train(out, *settings, *other_text, "train.lr=0.1", "model.d_ff=64", "train.steps=7", "train.log_every=2")
     named = re.findall(r"^  ([\w.]+):", str(refusal.value), re.MULTILINE)
     assert sorted(named) == ["data.train", "model.d_ff", "train.lr", "train.steps"]
     assert snapshot(out) == before
@@ -176,9 +162,7 @@ def test_a_cooled_run_extends_from_before_its_cool_down_and_loses_nothing(tmp_pa
     out = train(tmp_path / "run", *cooled)
     assert saved_steps(out) == [5, 8]
     model, rows = (out / "model/model.safetensors").read_bytes(), metrics(out)
-    assert_same_run(
-        train(out, *cooled, "train.steps=20"), train(tmp_path / "unbroken", *cooled, "train.steps=20")
-    )
+    assert_same_run(train(out, *cooled, "train.steps=20"), train(tmp_path / "unbroken", *cooled, "train.steps=20"))
     [aside] = (out / "earlier").iterdir()
     assert (aside / "step-000008/model.safetensors").read_bytes() == model
     assert metrics(aside) == rows
@@ -208,11 +192,7 @@ def test_a_fork_may_change_the_recipe_and_outlives_its_origin(out, settings, pai
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [
-        ("model.heads=2", "model.heads: was 4, now 2"),
-        ("train.steps=4", "must be above"),
-        ("train.from=x", "not a"),
-    ],
+    [("model.heads=2", "model.heads: was 4, now 2"), ("train.steps=4", "must be above"), ("train.from=x", "not a")],
 )
 def test_an_impossible_fork_is_refused(finished, settings, tmp_path, change, message):
     with pytest.raises(SeqloomError, match=message):

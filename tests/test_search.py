@@ -34,9 +34,7 @@ def test_cached_decoding_equals_uncached_as_hypotheses_fork_and_sentences_end(op
     prefixes, width = [[] for _ in sources], 1
     for length in range(8):
         got = decoder.step(torch.tensor([[BOS, *prefix][-1] for prefix in prefixes]))
-        expected = [
-            uncached_next(model, sources[row // width], prefix) for row, prefix in enumerate(prefixes)
-        ]
+        expected = [uncached_next(model, sources[row // width], prefix) for row, prefix in enumerate(prefixes)]
         torch.testing.assert_close(got, torch.stack(expected), rtol=0, atol=1e-4)
 
         staying = torch.tensor([index for index in range(len(sources)) if index != 1 or length % 3 != 2])
@@ -82,7 +80,5 @@ def test_a_beam_of_one_is_greedy():
 def test_a_sentence_gets_the_same_result_alone_as_in_a_batch(options, beam):
     model, sources = random_model(vocab=12, **options).eval(), random_sentences(16, seed=5, vocab=12)
     limits = [len(source) + 3 for source in sources]
-    alone = [
-        search(model, [source], [limit], beam)[0].ids for source, limit in zip(sources, limits, strict=True)
-    ]
+    alone = [search(model, [source], [limit], beam)[0].ids for source, limit in zip(sources, limits, strict=True)]
     assert [hypothesis.ids for hypothesis in search(model, sources, limits, beam)] == alone

@@ -37,17 +37,13 @@ def logged(out):
 
 def train_with(tmp_path, *overrides, **variables):
     (home := tmp_path / "home").mkdir(exist_ok=True)
-    environment = (
-        os.environ | {"HOME": str(home), "WANDB_BASE_URL": f"http://127.0.0.1:{free_port()}"} | variables
-    )
+    environment = os.environ | {"HOME": str(home), "WANDB_BASE_URL": f"http://127.0.0.1:{free_port()}"} | variables
     return cli("train", *train_arguments(tmp_path / "run", "train.steps=2", *overrides), env=environment)
 
 
 def test_by_default_scalars_stay_under_the_run_folder_as_one_run(tmp_path, corpus):
     for steps in (2, 4):
-        result = train_with(
-            tmp_path, *corpus, "wandb.mode=auto", f"train.steps={steps}", WANDB_API_KEY="k" * 40
-        )
+        result = train_with(tmp_path, *corpus, "wandb.mode=auto", f"train.steps={steps}", WANDB_API_KEY="k" * 40)
         assert "W&B is offline. To upload: wandb sync" in result.stderr and "online" not in result.stderr
     ids, rows = logged(tmp_path / "run")
     assert len(ids) == 1 and rows == metrics(tmp_path / "run") and len(rows) == 4
@@ -62,9 +58,7 @@ def test_two_runs_in_one_process_keep_their_own_files(tmp_path, corpus):
 
 
 @pytest.mark.parametrize(
-    "variables",
-    [{}, pytest.param({"WANDB_API_KEY": "k" * 40}, marks=pytest.mark.slow)],
-    ids=["no key", "no server"],
+    "variables", [{}, pytest.param({"WANDB_API_KEY": "k" * 40}, marks=pytest.mark.slow)], ids=["no key", "no server"]
 )
 def test_when_w_and_b_is_out_of_reach_online_stops_and_auto_goes_offline(tmp_path, corpus, variables):
     refused = train_with(tmp_path, *corpus, "wandb.mode=online", **variables)

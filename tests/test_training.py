@@ -13,16 +13,12 @@ from seqloom.trainer.schedule import learning_rate
 
 
 @pytest.mark.parametrize(
-    "recipe",
-    [["train.optimizer=adam"], ["train.optimizer=muon", "hardware.precision=bf16"]],
-    ids=["adam", "muon"],
+    "recipe", [["train.optimizer=adam"], ["train.optimizer=muon", "hardware.precision=bf16"]], ids=["adam", "muon"]
 )
 def test_twenty_sentences_overfit(tmp_path, pairs, recipe):
     paths = write_corpus(tmp_path / "text", pairs[:20])
     data = *files("train", *paths), *files("valid", *paths)
-    out = train(
-        tmp_path / "run", *data, *recipe, "train.steps=80", "train.batch_tokens=128", "model.dropout=0"
-    )
+    out = train(tmp_path / "run", *data, *recipe, "train.steps=80", "train.batch_tokens=128", "model.dropout=0")
     sources, targets = zip(*pairs[:20], strict=True)
     assert seqloom.load(out).translate(sources) == list(targets)
     assert metrics(out)[-1]["valid/bleu"] == pytest.approx(100)
@@ -40,13 +36,19 @@ def test_the_run_folder_and_its_metrics(tmp_path, corpus):
         assert min(row["train/loss"], row["train/grad_norm"], row["speed/tokens_per_s"]) > 0
         assert (row["run/ranks"], row["run/zero_stage"], row["run/accumulation"]) == (1, 0, 1)
     assert "auto" not in config.hardware.model_dump().values()
-    assert saved_steps(out) == [10, 12, 13]
-    assert {path.name for path in (out / "model").iterdir()} == {
-        "model.safetensors",
-        "tokenizer.model",
-        "config.json",
-    }
+    assert saved_steps(out)[-3:] == [10, 12, 13] and len(saved_steps(out)) <= 4
+    assert {path.name for path in (out / "model").iterdir()} == {"model.safetensors", "tokenizer.model", "config.json"}
     assert len({path.stat().st_mode for path in (out / "model").iterdir()}) == 1
+
+
+def test_the_best_checkpoint_outlives_pruning_and_a_resume(tmp_path, corpus, pairs):
+    """Validation is on text that training makes less and less likely."""
+    valid = files("valid", *write_corpus(tmp_path / "valid", [(source, "xyzzy" * 9) for source, _ in pairs[:5]]))
+    settings = *corpus, *valid, "train.eval_every=5", "train.save_every=7", "train.keep_checkpoints=1"
+    out = train(train(tmp_path / "run", *settings, "train.steps=20"), *settings, "train.steps=40")
+    rows = [row for row in metrics(out) if "valid/bleu" in row]
+    best = max(rows, key=lambda row: (row["valid/bleu"], -row["valid/nll"]))["step"]
+    assert best < 20 and saved_steps(out) == [best, 40]
 
 
 def test_without_a_validation_set_a_sample_is_held_out(tmp_path, corpus, capsys):
@@ -57,8 +59,8 @@ def test_without_a_validation_set_a_sample_is_held_out(tmp_path, corpus, capsys)
 def test_clipping_scales_the_gradient_and_the_logged_norm_is_from_before(tmp_path, corpus):
     def first_moment_norm(clip):
         out = train(tmp_path / str(clip), *corpus, "train.steps=1", f"train.clip={clip}")
-        state = load_file(out / "checkpoints/step-000001/optimizer.safetensors")
-        moments = torch.cat([value.flatten() for name, value in state.items() if name.endswith("/exp_avg")])
+        state = load_file(out / "checkpoints/step-000001/optimizer-00000.safetensors")
+        moments = torch.cat([value.flatten() for name, value in state.items() if "/exp_avg/" in name])
         return float(moments.norm()) / (1 - 0.9), metrics(out)[0]["train/grad_norm"]
 
     free, logged = first_moment_norm(0)
@@ -68,11 +70,9 @@ def test_clipping_scales_the_gradient_and_the_logged_norm_is_from_before(tmp_pat
 
 def test_fp16_scales_the_loss_and_follows_fp32(tmp_path, corpus):
     settings = *corpus, "train.steps=8", "model.dropout=0"
-    narrow, wide = (
-        train(tmp_path / each, *settings, f"hardware.precision={each}") for each in ("fp16", "fp32")
-    )
+    narrow, wide = (train(tmp_path / each, *settings, f"hardware.precision={each}") for each in ("fp16", "fp32"))
     manifest = json.loads((narrow / "checkpoints/step-000008/checkpoint.json").read_text())
-    assert manifest["loss_scaler"]["scale"] > 1000
+    assert manifest["loss_scale"]["scale"] > 1000
     for key in ("train/loss", "train/grad_norm"):
         got, expected = ([row[key] for row in metrics(out)] for out in (narrow, wide))
         assert got == pytest.approx(expected, rel=0.02) and got != expected
@@ -83,9 +83,7 @@ def test_a_diverged_run_stops_and_saves_nothing_bad(tmp_path, corpus, steps):
     good = train(tmp_path / "good", *corpus, "train.steps=2") / "checkpoints/step-000002"
     out = tmp_path / "wild"
     with pytest.raises(SeqloomError, match="training diverged"):
-        train(
-            out, *corpus, f"train.from={good}", "train.lr=1e30", "train.save_every=2", f"train.steps={steps}"
-        )
+        train(out, *corpus, f"train.from={good}", "train.lr=1e30", "train.save_every=2", f"train.steps={steps}")
     assert metrics(out)[-1]["train/grad_norm"] is None
     assert not (out / "model").exists() and not (out / "checkpoints").exists()
 
@@ -99,9 +97,7 @@ def test_the_seed_changes_the_run(tmp_path, corpus):
 def test_validation_loss_is_the_plain_log_likelihood_per_token(tmp_path, corpus, pairs):
     out = train(tmp_path, *corpus, "train.steps=5")
     translator = seqloom.load(out)
-    batch = Batch.from_lists(
-        *(translator.tokenizer.encode(side) for side in zip(*pairs[600:611], strict=True))
-    )
+    batch = Batch.from_lists(*(translator.tokenizer.encode(side) for side in zip(*pairs[600:611], strict=True)))
     logits = translator.model.states(batch) @ translator.model.output_weight.T
     expected = torch.nn.functional.cross_entropy(logits, batch.labels).item()
     assert metrics(out)[-1]["valid/nll"] == pytest.approx(expected, rel=1e-5)

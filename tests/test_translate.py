@@ -28,11 +28,7 @@ def test_batch_size_and_order_change_no_translation(translator, pairs, beam):
 
 
 def test_a_run_a_checkpoint_and_a_copied_model_folder_translate_alike(trained, tmp_path):
-    for path in (
-        trained,
-        trained / "checkpoints/step-000200",
-        shutil.copytree(trained / "model", tmp_path / "copy"),
-    ):
+    for path in (trained, trained / "checkpoints/step-000200", shutil.copytree(trained / "model", tmp_path / "copy")):
         assert seqloom.load(path).translate(["forty-two books"]) == ["四十二本书"]
 
 
@@ -85,18 +81,12 @@ def test_evaluate_equals_the_sacrebleu_command(trained, translator, pairs, tmp_p
     sources = [source for source, _ in pairs[:50]]
     references = [f"{target}吧" if index % 3 else target for index, (_, target) in enumerate(pairs[:50])]
     source, reference = write_corpus(tmp_path / "test", zip(sources, references, strict=True))
-    scores = json.loads(
-        cli("evaluate", trained, "--source", source, "--reference", reference, "--json").stdout
-    )
+    scores = json.loads(cli("evaluate", trained, "--source", source, "--reference", reference, "--json").stdout)
     options = "-l", "en-zh", "-m", "bleu", "chrf", "-w", "6"
     output = "\n".join(translator.translate(sources)) + "\n"
-    bleu, chrf = json.loads(
-        cli(reference, *options, stdin=output, command=[sys.executable, "-m", "sacrebleu"]).stdout
-    )
+    bleu, chrf = json.loads(cli(reference, *options, stdin=output, command=[sys.executable, "-m", "sacrebleu"]).stdout)
     assert 50 < scores["bleu"] < 99
-    assert scores == pytest.approx(
-        {"bleu": bleu["score"], "chrf": chrf["score"], "signature": bleu["signature"]}
-    )
+    assert scores == pytest.approx({"bleu": bleu["score"], "chrf": chrf["score"], "signature": bleu["signature"]})
 
 
 @pytest.mark.parametrize(

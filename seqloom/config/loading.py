@@ -66,9 +66,7 @@ def dump_config(config: RunConfig) -> str:
 def presets() -> dict[str, Path]:
     package = Path(__file__).parent
     in_wheel, in_checkout = package / "presets", package.parents[1] / "configs"
-    return {
-        path.stem: path for path in sorted((in_wheel if in_wheel.is_dir() else in_checkout).glob("*.yaml"))
-    }
+    return {path.stem: path for path in sorted((in_wheel if in_wheel.is_dir() else in_checkout).glob("*.yaml"))}
 
 
 def _preset(name: str) -> Path:
@@ -82,11 +80,7 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise SeqloomError(f"{path} must hold `key: value` lines")
     # A section whose keys are all commented out reads as null.
-    return {
-        key: value
-        for key, value in settings.items()
-        if value is not None or key not in RunConfig.model_fields
-    }
+    return {key: value for key, value in settings.items() if value is not None or key not in RunConfig.model_fields}
 
 
 def _parse_yaml(text: str | bytes, origin: str) -> Any:

@@ -116,11 +116,17 @@ class TrainConfig(Section):
 
 
 class HardwareConfig(Section):
-    strategy: Literal["auto", "ddp"] = "auto"
+    strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3"] = "auto"
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     micro_tokens: Count | Literal["auto"] = "auto"
     compile: bool | Literal["auto"] = "auto"
     deterministic: bool = False
+    offload_optimizer: bool = False
+    offload_parameters: bool = False
+    checkpoint_activations: bool = False
+    deepspeed_config: Location | None = None
+    memory_gb: PositiveFloat | None = None
+    hang_minutes: NonNegativeFloat = 20
 
 
 class WandbConfig(Section):

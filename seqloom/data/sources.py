@@ -27,9 +27,7 @@ class ParallelText:
             elif source or target:  # blank lines at one file's end misalign nothing
                 uneven = True
         if uneven:
-            raise SeqloomError(
-                f"the line counts differ: {self.source} has {sources} and {self.target} has {targets}"
-            )
+            raise SeqloomError(f"the line counts differ: {self.source} has {sources} and {self.target} has {targets}")
         if not (sources and targets):
             raise SeqloomError(f"{self} are empty")
 
@@ -50,7 +48,5 @@ def validation_corpus(config: DataConfig) -> Iterable[Pair] | None:
 def _files(key: str, **sides: Path) -> ParallelText:
     for side, path in sides.items():
         if not path.is_file():  # a pipe will not do either, as a corpus is read twice
-            raise SeqloomError(
-                f"{key}.{side}: {path} {'is not a regular file' if path.exists() else 'does not exist'}"
-            )
+            raise SeqloomError(f"{key}.{side}: {path} {'is not a regular file' if path.exists() else 'does not exist'}")
     return ParallelText(**sides)

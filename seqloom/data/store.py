@@ -31,9 +31,7 @@ class Lengths:
     target_slack: int = 0  # the most by which a target exceeds twice its source
 
     def __or__(self, other: "Lengths") -> "Lengths":
-        return Lengths(
-            max(self.longest_source, other.longest_source), max(self.target_slack, other.target_slack)
-        )
+        return Lengths(max(self.longest_source, other.longest_source), max(self.target_slack, other.target_slack))
 
 
 class Store:
@@ -83,9 +81,7 @@ def encode_pairs(
             yield kept
 
 
-def write_store(
-    folder: Path, chunks: Iterable[list[EncodedPair]], vocab_size: int, dropped: Counter[str]
-) -> None:
+def write_store(folder: Path, chunks: Iterable[list[EncodedPair]], vocab_size: int, dropped: Counter[str]) -> None:
     """`dropped` is read once `chunks` has run out."""
     dtype = "uint16" if vocab_size <= 2**16 else "int32"
     kept, end, seen = 0, 0, Lengths()

@@ -28,9 +28,7 @@ def lines_of(stream: BinaryIO, name: str) -> Iterator[str]:
         try:
             line = raw.decode()
         except UnicodeDecodeError as error:
-            raise SeqloomError(
-                f"{name}, line {number}: not UTF-8 ({error.reason}); save it as UTF-8"
-            ) from None
+            raise SeqloomError(f"{name}, line {number}: not UTF-8 ({error.reason}); save it as UTF-8") from None
         if "\0" in line:  # UTF-16 without a BOM often decodes as UTF-8
             raise SeqloomError(f"{name}, line {number}: holds a NUL byte; save it as UTF-8 text")
         yield line.removeprefix("\ufeff").strip()  # on any line, as files joined with `cat` keep their BOMs

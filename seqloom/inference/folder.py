@@ -16,21 +16,17 @@ from seqloom.files import atomically, read_json, reading, write_json
 from seqloom.inference.translator import Translator
 from seqloom.model.transformer import Transformer
 
-WEIGHTS, TOKENIZER, CONFIG = "model.safetensors", "tokenizer.model", "config.json"
+FILES = WEIGHTS, TOKENIZER, CONFIG = "model.safetensors", "tokenizer.model", "config.json"
 
 
-def save_translator(translator: Translator, folder: Path) -> None:
-    """Replaces one file at a time, so a folder that a run keeps up to date can always be loaded."""
+def save_translator(translator: Translator, weights: dict[str, Tensor], folder: Path) -> list[Path]:
+    """`weights` stand in for the model's, which may be sharded or still learning."""
     model = translator.model
-    save_tensors(model.state_dict(), folder / WEIGHTS)
-    with atomically(folder / TOKENIZER) as scratch:
-        scratch.write_bytes(translator.tokenizer.proto)
-    shape = {
-        "model": model.config.model_dump(),
-        "vocab_size": model.vocab_size,
-        "max_length": model.max_length,
-    }
+    save_tensors(weights, folder / WEIGHTS)
+    (folder / TOKENIZER).write_bytes(translator.tokenizer.proto)
+    shape = {"model": model.config.model_dump(), "vocab_size": model.vocab_size, "max_length": model.max_length}
     write_json(folder / CONFIG, shape | {"seen": asdict(translator.seen)})
+    return [folder / name for name in FILES]
 
 
 def load_translator(path: Path, device: str | None = None) -> Translator:
@@ -39,7 +35,8 @@ def load_translator(path: Path, device: str | None = None) -> Translator:
     with reading(folder / CONFIG, KeyError, TypeError, ValueError):
         model = Transformer(ModelConfig(**config["model"]), config["vocab_size"], config["max_length"])
         seen = read_seen(folder)
-    load_weights(model, folder)
+    with reading(folder / WEIGHTS, SafetensorError, RuntimeError):
+        model.load_state_dict(load_file(folder / WEIGHTS))
     tokenizer = Tokenizer.load(folder / TOKENIZER)
     if len(tokenizer) != model.vocab_size:
         raise SeqloomError(f"{folder / TOKENIZER} has {len(tokenizer)} pieces, the model {model.vocab_size}")
@@ -50,12 +47,7 @@ def read_seen(folder: Path) -> Lengths:
     return Lengths(**read_json(folder / CONFIG)["seen"])
 
 
-def load_weights(model: Transformer, folder: Path) -> None:
-    with reading(folder / WEIGHTS, SafetensorError, RuntimeError):
-        model.load_state_dict(load_file(folder / WEIGHTS))
-
-
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> Path:
     with atomically(path) as scratch:
         scratch.touch()
         mode = scratch.stat().st_mode
@@ -64,6 +56,7 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
         except SafetensorError as error:
             raise OSError(f"could not write {path}: {error}") from error
         scratch.chmod(mode)  # safetensors ignores the umask, and would lock the user's group out
+    return path
 
 
 def _find(path: Path) -> Path:

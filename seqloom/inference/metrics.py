@@ -38,6 +38,4 @@ class Scorer:
 
 def _language(text: str) -> str:
     letters = sum(map(str.isalpha, text))
-    return next(
-        (code for code, script, share in _SCRIPTS if len(re.findall(script, text)) > share * letters), ""
-    )
+    return next((code for code, script, share in _SCRIPTS if len(re.findall(script, text)) > share * letters), "")

@@ -52,9 +52,7 @@ class Translator:
                     unfinished.append(number)
                 yield translation.text
         longest = self.seen.longest_source
-        _report(
-            split, f"longer than any line in training ({longest} tokens), so split and translated in parts"
-        )
+        _report(split, f"longer than any line in training ({longest} tokens), so split and translated in parts")
         _report(unfinished, "the translation reached its length limit, and may be cut short")
 
     def search(self, lines: Sequence[str], search: SearchConfig) -> list[Translation]:
@@ -65,9 +63,7 @@ class Translator:
             results = list(islice(found, len(line)))
             # The model can spell any byte, and a line break would misalign the output.
             texts = (" ".join(self.tokenizer.decode(ids).splitlines()).strip() for ids in results)
-            unfinished = any(
-                len(ids) + 1 == self._limit(part) for ids, part in zip(results, line, strict=True)
-            )
+            unfinished = any(len(ids) + 1 == self._limit(part) for ids, part in zip(results, line, strict=True))
             translations.append(Translation(join_parts(texts), len(line), unfinished))
         return translations
 

@@ -24,15 +24,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Config = Annotated[
-    str, Argument(metavar="CONFIG", help="A YAML file, or a preset: demo, tiny, small, base, big.")
-]
+Config = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or a preset: demo, tiny, small, base, big.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=500.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A run folder, a checkpoint or a model folder.")]
 Beam = Annotated[int | None, Option(help="Hypotheses per sentence; 1 is greedy.  [default: 5]")]
-LengthPenalty = Annotated[
-    float | None, Option(help="Scores are divided by length to this power.  [default: 1]")
-]
+LengthPenalty = Annotated[float | None, Option(help="Scores are divided by length to this power.  [default: 1]")]
 BatchTokens = Annotated[int | None, Option(help="Source tokens times beam, in one batch.  [default: 8192]")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1.  [default: the GPU, if there is one]")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
@@ -41,8 +37,11 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 @app.command()
 def train(config: Config, overrides: Overrides = None) -> None:
     """Train a translator. The same command again resumes."""
+    from seqloom.launch.job import leaving_verdict
+
     try:
-        seqloom.train(config, *overrides or ())
+        with leaving_verdict():
+            seqloom.train(config, *overrides or ())
     except Interrupted as stop:
         say("Saved and stopped. The same command again resumes.")
         raise typer.Exit(128 + stop.signal_number) from None
@@ -114,6 +113,45 @@ def bench(
         print(json.dumps(figures) if as_json else line.format(**figures))
 
 
+@app.command()
+def submit(
+    config: Config,
+    time: Annotated[str, Option(help="SLURM's time limit for each start, such as 4:00:00.")],
+    overrides: Overrides = None,
+    nodes: Annotated[int, Option(min=1)] = 1,
+    gpus_per_node: Annotated[int, Option(min=0)] = 1,
+    tasks_per_node: Annotated[int | None, Option(min=1, help="Ranks.  [default: one for each GPU]")] = None,
+    cpus_per_task: Annotated[int | None, Option(min=1, help="[default: 4 with GPUs]")] = None,
+    partition: str | None = None,
+    account: str | None = None,
+    setup: Annotated[list[str] | None, Option(help="A shell line to run first. May be repeated.")] = None,
+    sbatch: Annotated[list[str] | None, Option(help="As in --sbatch=--mem=64G. May be repeated.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the script, and write nothing.")] = False,
+) -> None:
+    """Train under SLURM, in a job that requeues itself until the run is done. Prints the job's id."""
+    from seqloom.config import load_config
+    from seqloom.launch.submit import Resources, Submission
+
+    resources = Resources(
+        nodes, gpus_per_node, time, tasks_per_node, cpus_per_task, partition, account, sbatch or (), setup or ()
+    )
+    submission = Submission(load_config(config, overrides or ()), resources)
+    if dry_run:
+        print(submission.script(), end="")
+    else:
+        print(submission.submit())
+        say(f"Submitted. The log will be {submission.folder / 'job.log'}")
+
+
+@app.command()
+def job(config: Config, overrides: Overrides = None) -> None:
+    """The last line of a batch script: trains on the job's tasks, and requeues the job when needed."""
+    from seqloom.config import load_config
+    from seqloom.launch.job import supervise
+
+    raise typer.Exit(supervise(load_config(config, overrides or ()).out, [config, *(overrides or ())]))
+
+
 def _search(**options: float | None) -> "SearchConfig":
     from seqloom.config import SearchConfig, check
 
@@ -124,6 +162,7 @@ def main() -> None:
     try:
         app(prog_name="seqloom")
     except SeqloomError as error:
-        sys.exit(f"error: {error}")
+        say(f"error: {error}")
+        sys.exit(error.exit_status)
     except OSError as error:
         sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")

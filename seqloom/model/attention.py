@@ -78,9 +78,7 @@ class BucketedAttention:
         with torch.autocast("cpu", enabled=False):
             attended = [
                 # Padding follows a sentence, so the causal mask hides it already.
-                F.scaled_dot_product_attention(
-                    q, k, v, None if self.causal else mask, self.dropout, self.causal
-                )
+                F.scaled_dot_product_attention(q, k, v, None if self.causal else mask, self.dropout, self.causal)
                 for q, k, v, mask in buckets
             ]
         return self.queries.unpad(attended, dtype)
@@ -114,9 +112,7 @@ class Grid:
 
     def pad(self, x: Tensor, dtype: torch.dtype) -> list[Tensor]:
         flat = _Gather.apply(x.flatten(0, 1), self.row, self.place, None).to(dtype)
-        return [
-            part.unflatten(0, shape) for part, shape in zip(flat.split(self.sizes), self.shapes, strict=True)
-        ]
+        return [part.unflatten(0, shape) for part, shape in zip(flat.split(self.sizes), self.shapes, strict=True)]
 
     def unpad(self, buckets: list[Tensor], dtype: torch.dtype) -> Tensor:
         flat = torch.cat([bucket.flatten(0, 2) for bucket in buckets]).to(dtype)

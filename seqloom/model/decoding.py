@@ -35,9 +35,7 @@ class CachedDecoder:
         self.model, self.position = model, 0
         grid = Grid(source, [slice(None)], model.config.heads)
         self.mask = grid.masks[0]
-        self.memories = [
-            KeyValue(*(grid.pad(x, x.dtype)[0] for x in memory)) for memory in model.encode(source)
-        ]
+        self.memories = [KeyValue(*(grid.pad(x, x.dtype)[0] for x in memory)) for memory in model.encode(source)]
         self.caches = [KeyValueCache() for _ in self.memories]
 
     def step(self, ids: Tensor) -> Tensor:

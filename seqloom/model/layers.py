@@ -47,9 +47,7 @@ class MultiHeadAttention(nn.Module):
 
     def remember(self, context: Tensor) -> KeyValue:
         """[tokens, d_model] -> keys and values, each [tokens, heads, head_dim]."""
-        return KeyValue(
-            *(project(context).unflatten(-1, self.head_shape) for project in (self.key, self.value))
-        )
+        return KeyValue(*(project(context).unflatten(-1, self.head_shape) for project in (self.key, self.value)))
 
     def forward(
         self, x: Tensor, attend: Attend, rotate: Rotation | None = None, memory: KeyValue | None = None
@@ -74,9 +72,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[tokens, d_model] -> [tokens, d_ff] -> [tokens, d_model]."""
-        hidden = (
-            self.activation(self.up(x)) if self.gate is None else self.activation(self.gate(x)) * self.up(x)
-        )
+        hidden = self.activation(self.up(x)) if self.gate is None else self.activation(self.gate(x)) * self.up(x)
         return self.down(self.dropout(hidden))
 
 

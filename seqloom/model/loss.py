@@ -1,5 +1,6 @@
 """The output projection and label-smoothed cross-entropy in one, a chunk of tokens at a time."""
 
+import math
 from typing import Any
 
 import torch
@@ -20,25 +21,29 @@ def smoothed_cross_entropy(states: Tensor, weight: Tensor, labels: Tensor, smoot
     """
     with torch.autocast(states.device.type, enabled=False):
         real = (labels != PAD).to(weight.dtype)
-        loss = _ChunkedLoss.apply(states, weight, labels, real, smoothing, torch.is_grad_enabled())
-        # Smoothing needs only the mean logit, which is the logit of the mean embedding.
-        return loss - smoothing * (real @ states.to(weight.dtype)) @ weight.mean(0)
+        return _ChunkedLoss.apply(states, weight, labels, real, smoothing, torch.is_grad_enabled())
+
+
+def _chunk_rows(states: Tensor, vocab: int) -> int:
+    """Even chunks, because a short last one would cost a whole pass over the weight's gradient."""
+    chunks = max(1, round(len(states) / max(_MIN_ROWS, (_CPU_CHUNK if states.is_cpu else _GPU_CHUNK) / vocab)))
+    return math.ceil(len(states) / chunks / 64) * 64
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """The sum of logsumexp(logits) - (1 - smoothing) * logits[label].
-
-    The gradients are taken while each chunk is at hand, so its logits are computed once.
-    """
+    """Takes the gradients while each chunk is at hand, so that its logits are computed once."""
 
     @staticmethod
     def forward(
         ctx: Any, states: Tensor, weight: Tensor, labels: Tensor, real: Tensor, smoothing: float, learn: bool
     ) -> Tensor:
         narrow_weight, wide = weight.to(states.dtype), weight.dtype
-        loss = weight.new_zeros(())
-        grad_states, grad_weight = torch.empty_like(states), torch.zeros_like(weight)
-        rows = max(_MIN_ROWS, (_CPU_CHUNK if states.is_cpu else _GPU_CHUNK) // len(weight) // 64 * 64)
+        # Smoothing needs only the mean logit, which is the logit of the mean embedding.
+        all_states, mean_embedding = real @ states.to(wide), weight.mean(0)
+        loss = -smoothing * all_states @ mean_embedding
+        grad_states = torch.outer(real, -smoothing * mean_embedding)
+        grad_weight = (-smoothing / len(weight) * all_states).repeat(len(weight), 1)
+        rows = _chunk_rows(states, len(weight))
         buffer = states.new_empty(min(rows, len(states)), len(weight))
         for start in range(0, len(states), rows):
             chunk = slice(start, start + rows)
@@ -52,7 +57,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if learn:
                 error = probabilities.gather(1, label).to(wide) - (1 - smoothing)
                 grad_logits = probabilities.scatter_(1, label, error.to(x.dtype))
-                grad_states[chunk] = (grad_logits @ narrow_weight).mul_(counted)
+                grad_states[chunk] += (grad_logits @ narrow_weight).mul_(counted)
                 grad_weight += grad_logits.T @ (x * counted.to(x.dtype))
         ctx.save_for_backward(grad_states, grad_weight)
         return loss
@@ -60,4 +65,4 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None, None]:
         grad_states, grad_weight = ctx.saved_tensors
-        return grad_states.to(grad.dtype) * grad, grad_weight * grad, None, None, None, None
+        return grad_states * grad, grad_weight * grad, None, None, None, None

@@ -31,9 +31,7 @@ class PositionalEncoding(nn.Module):
         """x [tokens, d_model], positions [tokens] -> x with positions added, or with its rotation."""
         if self.table is not None:
             return x + self.table(positions), None
-        frequencies = 10000.0 ** (
-            torch.arange(0, self.width, 2, device=x.device, dtype=x.dtype) / -self.width
-        )
+        frequencies = 10000.0 ** (torch.arange(0, self.width, 2, device=x.device, dtype=x.dtype) / -self.width)
         angles = positions[:, None] * frequencies  # [tokens, width / 2]
         sin, cos = angles.sin(), angles.cos()
         if self.rotary:

@@ -44,11 +44,7 @@ def beam_search(
         ended = (tokens == EOS) & (totals > -inf)
         score, which = (totals.masked_fill(~ended, -inf) / length**length_penalty).max(-1)
         better = (score > best_score).nonzero()[:, 0]
-        found = (
-            sentences[better].tolist(),
-            ids[parents[better, which[better]], 1:].tolist(),
-            score[better].tolist(),
-        )
+        found = (sentences[better].tolist(), ids[parents[better, which[better]], 1:].tolist(), score[better].tolist())
         for sentence, pieces, value in zip(*found, strict=True):
             best[sentence] = Hypothesis(pieces, value)
         best_score, places = torch.maximum(best_score, score), places - ended.sum(-1)

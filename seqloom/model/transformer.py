@@ -1,8 +1,11 @@
 """The encoder-decoder. One definition serves training, scoring and cached decoding."""
 
 from collections.abc import Sequence
+from functools import partial
 
+import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from seqloom.batch import Batch, Packed
 from seqloom.config import ModelConfig
@@ -20,9 +23,7 @@ class Stack(nn.Module):
         super().__init__()
         self.scale = config.d_model**0.5
         self.positions = PositionalEncoding(config, max_length)
-        self.dropout = Dropout(
-            config.dropout if config.embedding_dropout is None else config.embedding_dropout
-        )
+        self.dropout = Dropout(config.dropout if config.embedding_dropout is None else config.embedding_dropout)
         self.layers = nn.ModuleList(layers)
         self.norm = nn.Identity() if config.norm == "post" else make_norm(config)
 
@@ -33,15 +34,16 @@ class Stack(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, config: ModelConfig, vocab_size: int, max_length: int) -> None:
+    def __init__(self, config: ModelConfig, vocab_size: int, max_length: int, seed: int = 0) -> None:
         super().__init__()
+        self.checkpoint_activations = False  # recompute each layer in the backward pass
         self.config, self.vocab_size, self.max_length = config, vocab_size, max_length
         # A tied table exists once, so no wrapper or file can untie it.
         names = ["shared"] if config.tie_embeddings else ["source", "target", "output"]
         self.embeddings = nn.ModuleDict({name: nn.Embedding(vocab_size, config.d_model) for name in names})
         self.encoder = Stack(config, max_length, [EncoderLayer(config) for _ in range(config.encoder_layers)])
         self.decoder = Stack(config, max_length, [DecoderLayer(config) for _ in range(config.decoder_layers)])
-        self.apply(self._initialise)
+        self.apply(partial(self._initialise, torch.Generator().manual_seed(seed)))
 
     def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
         """The loss, summed over the batch's real target tokens."""
@@ -59,7 +61,7 @@ class Transformer(nn.Module):
         x, rotate = self.encoder.enter(self._embedding("source")(source.ids), source.positions)
         attend = self._attend(source, source)
         for layer in self.encoder.layers:
-            x = layer(x, attend, rotate)
+            x = self._run(layer, x, attend, rotate)
         x = in_compute_precision(self.encoder.norm(x))
         return [layer.cross_attention.remember(x) for layer in self.decoder.layers]  # type: ignore[union-attr, operator]
 
@@ -74,7 +76,7 @@ class Transformer(nn.Module):
         """ids, positions [tokens] -> [tokens, d_model]. The sequences have one entry for each layer."""
         x, rotate = self.decoder.enter(self._embedding("target")(ids), positions)
         for layer, attend, memory in zip(self.decoder.layers, attend_past, memories, strict=True):
-            x = layer(x, attend, rotate, attend_source, memory)
+            x = self._run(layer, x, attend, rotate, attend_source, memory)
         return in_compute_precision(self.decoder.norm(x))
 
     def compile_layers(self) -> None:
@@ -97,10 +99,19 @@ class Transformer(nn.Module):
             queries, keys, heads=config.heads, head_dim=config.head_dim, causal=causal, dropout=dropout
         )
 
-    def _initialise(self, module: nn.Module) -> None:
-        if isinstance(module, nn.Embedding):
-            nn.init.normal_(module.weight, std=self.config.d_model**-0.5)
-        elif isinstance(module, nn.Linear):
-            nn.init.normal_(module.weight, std=(3 * module.in_features) ** -0.5)
-            if module.bias is not None:
-                nn.init.zeros_(module.bias)
+    def _run(self, layer: nn.Module, *inputs: object) -> Tensor:
+        if self.checkpoint_activations and self.training:
+            # ZeRO-3 empties a weight between its uses, which torch's check would take for a fault.
+            return checkpoint(layer, *inputs, use_reentrant=False, determinism_check="none")
+        return layer(*inputs)
+
+    @torch.no_grad()
+    def _initialise(self, generator: torch.Generator, module: nn.Module) -> None:
+        """Drawn on the CPU, so that a seed gives the same model wherever it is built."""
+        if isinstance(module, nn.Embedding | nn.Linear):
+            fan_in = module.weight.shape[1]
+            deviation = (3 * fan_in if isinstance(module, nn.Linear) else fan_in) ** -0.5
+            if not module.weight.is_meta:
+                module.weight.copy_(torch.randn(module.weight.shape, generator=generator, device="cpu") * deviation)
+        if isinstance(module, nn.Linear) and module.bias is not None:
+            module.bias.zero_()

@@ -1,5 +1,6 @@
 """Times real updates, with the real loader and optimizer, and keeps nothing."""
 
+import re
 import resource
 import sys
 from collections import Counter
@@ -11,7 +12,6 @@ from time import perf_counter
 
 import numpy as np
 import torch
-from torch import nn
 
 from seqloom.batch import EOS, UNK
 from seqloom.config import DataConfig, RunConfig
@@ -20,19 +20,18 @@ from seqloom.data.loader import Update
 from seqloom.data.prepare import prepare_store, prepare_tokenizer
 from seqloom.data.store import Store, write_store
 from seqloom.data.survey import survey
-from seqloom.model.transformer import Transformer
-from seqloom.trainer.engine import Engine, Ranks
-from seqloom.trainer.hardware import resolve_hardware
+from seqloom.trainer.engine import Engine, Ranks, resolve_hardware
+from seqloom.trainer.engine.hardware import describe
 
 
 def bench(config: RunConfig, seconds: float) -> dict[str, float] | None:
     """Warm up for `seconds`, then measure for as long. Only the main rank returns the figures."""
-    ranks = Ranks()
-    hardware = resolve_hardware(config, ranks.device)
-    with ExitStack() as until_done:
+    ranks = Ranks(config.hardware.hang_minutes)
+    with ranks.together(), ExitStack() as until_done:
+        hardware = resolve_hardware(config, ranks)
         store, vocab_size = ranks.on_main(lambda: _prepare(config.data, until_done))
-        engine = Engine(ranks, config, hardware, vocab_size)
-        ranks.on_main(lambda: say(engine.describe()))
+        ranks.on_main(lambda: say(describe(hardware, ranks)))
+        engine = Engine(ranks, config, hardware, vocab_size, until_done)
         updates = until_done.enter_context(closing(engine.updates(store)))
         _train(engine, updates, 0)  # compilation must not use up the warm-up
         _train(engine, updates, seconds)
@@ -41,7 +40,7 @@ def bench(config: RunConfig, seconds: float) -> dict[str, float] | None:
     peak = sum(ranks.gather(_matmul_peak(ranks.device, hardware.dtype)))
     figures = {
         "tokens_per_s": target_rate,
-        "mfu": _flops(engine.model, source_rate, target_rate) / peak,
+        "mfu": _flops(engine, source_rate, target_rate) / peak,
         "peak_memory_mb": memory / 2**20,
     }
     return figures if ranks.is_main else None
@@ -76,15 +75,13 @@ def _train(engine: Engine, updates: Iterator[Update], seconds: float) -> tuple[f
     return source_tokens / elapsed, tokens / elapsed
 
 
-def _flops(model: Transformer, source_tokens: float, target_tokens: float) -> float:
+def _flops(engine: Engine, source_tokens: float, target_tokens: float) -> float:
     """Six for each weight that a token is multiplied by. Attention scores and the optimizer do not count."""
-    flops = 6 * model.output_weight.numel() * target_tokens
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Linear):
-            reads_source = name.startswith("encoder") or name.endswith(
-                ("cross_attention.key", "cross_attention.value")
-            )
-            flops += 6 * module.weight.numel() * (source_tokens if reads_source else target_tokens)
+    flops = 6 * engine.model.vocab_size * engine.config.model.d_model * target_tokens
+    for shard in engine.strategy.shards:
+        if ".layers." in shard.name and len(shard.shape) == 2:
+            reads_source = re.search(r"^encoder|cross_attention\.(key|value)", shard.name)
+            flops += 6 * shard.shape.numel() * (source_tokens if reads_source else target_tokens)
     return flops
 
 

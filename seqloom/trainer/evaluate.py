@@ -1,6 +1,7 @@
 """Validation loss and greedy BLEU, shared among the ranks."""
 
 from collections import Counter
+from collections.abc import Callable
 from itertools import chain
 
 import torch
@@ -17,6 +18,7 @@ from seqloom.model.transformer import Transformer
 from seqloom.trainer.engine import Ranks
 
 _GREEDY = SearchConfig(beam=1, batch_tokens=4096)
+_CHUNK_PAIRS = 1024
 
 
 class Validation:
@@ -29,17 +31,20 @@ class Validation:
         if not self.encoded:
             raise SeqloomError(f"every validation pair is longer than data.max_length ({max_length} tokens)")
 
-    def __call__(self, translator: Translator, ranks: Ranks) -> dict[str, float]:
+    def __call__(self, translator: Translator, ranks: Ranks, beat: Callable[[], None]) -> dict[str, float]:
+        """Ranks talk only at the end, so each decodes for as long as it needs. `beat` shows them alive."""
         mine = slice(ranks.rank, None, ranks.count)
+        pairs, sources, loss, texts = self.encoded[mine], self.sources[mine], 0.0, []
         translator.model.eval()
-        loss = _summed_loss(translator.model, self.encoded[mine], ranks.device)
-        texts = [translation.text for translation in translator.search(self.sources[mine], _GREEDY)]
+        for start in range(0, len(sources), _CHUNK_PAIRS):
+            chunk = slice(start, start + _CHUNK_PAIRS)
+            loss += _summed_loss(translator.model, pairs[chunk], ranks.device)
+            texts += [translation.text for translation in translator.search(sources[chunk], _GREEDY)]
+            beat()
         translator.model.train()
 
         losses, shares = zip(*ranks.gather((loss, texts)), strict=True)
-        translations = [
-            shares[index % ranks.count][index // ranks.count] for index in range(len(self.sources))
-        ]
+        translations = [shares[index % ranks.count][index // ranks.count] for index in range(len(self.sources))]
         tokens = sum(len(target) for _, target in self.encoded)
         return {"valid/nll": sum(losses) / tokens, "valid/bleu": self.scorer.bleu(translations)}
 

@@ -31,12 +31,8 @@ def check_resume(
 
 def check_fork(old: RunConfig, new: RunConfig) -> None:
     """A fork keeps the weights and the tokenizer, and so the settings that shaped them."""
-    fixed = ("model.*", "data.vocab_size") + (
-        ("data.max_length",) if old.model.positions == "learned" else ()
-    )
-    changes = [
-        change for key, change in _changes(old, new).items() if _matches(key, fixed) and "dropout" not in key
-    ]
+    fixed = ("model.*", "data.vocab_size") + (("data.max_length",) if old.model.positions == "learned" else ())
+    changes = [change for key, change in _changes(old, new).items() if _matches(key, fixed) and "dropout" not in key]
     _refuse(f"{new.train.fork_from} holds a different model", changes, "A fork cannot change these.")
 
 

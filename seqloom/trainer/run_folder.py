@@ -4,6 +4,7 @@ import fcntl
 import json
 import re
 import shutil
+from collections.abc import Collection
 from contextlib import ExitStack
 from datetime import datetime
 from itertools import takewhile
@@ -14,7 +15,8 @@ from typing import Any
 from seqloom.config import RunConfig, dump_config
 from seqloom.console import say
 from seqloom.errors import NewerFormat, SeqloomError
-from seqloom.files import discard, read_json, sweep_partials, write_json, write_text
+from seqloom.files import atomically, discard, read_json, sweep_partials, write_json, write_text
+from seqloom.inference.folder import FILES
 from seqloom.trainer.checkpoint import Checkpoint
 
 
@@ -23,21 +25,15 @@ class RunFolder:
 
     def __init__(self, config: RunConfig) -> None:
         self.config, self.out = config, config.out
-        self.cache, self.checkpoints, self.model = (
-            self.out / name for name in ("cache", "checkpoints", "model")
-        )
+        self.cache, self.checkpoints, self.model = (self.out / name for name in ("cache", "checkpoints", "model"))
         self.metrics, self.resolved = self.out / "metrics.jsonl", self.out / "config.yaml"
         self._record = self.out / "run.json"
 
     def lock(self, until: ExitStack) -> None:
         """The system frees the lock when its process ends, however it ends."""
-        taken = [
-            path.name for path in (self.resolved, self.metrics, self.checkpoints, self.model) if path.exists()
-        ]
+        taken = [path.name for path in (self.resolved, self.metrics, self.checkpoints, self.model) if path.exists()]
         if taken and not self._record.exists():
-            raise SeqloomError(
-                f"{self.out} is not a run folder, but holds {', '.join(taken)}: set another `out`"
-            )
+            raise SeqloomError(f"{self.out} is not a run folder, but holds {', '.join(taken)}: set another `out`")
         self.out.mkdir(parents=True, exist_ok=True)
         try:
             fcntl.flock(until.enter_context((self.out / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -46,9 +42,7 @@ class RunFolder:
 
     def recorded(self) -> dict[str, Any] | None:
         """What `record` wrote, unless that run left no results to protect."""
-        has_results = (
-            self._saved() or self.model.exists() or (self.metrics.exists() and self.metrics.stat().st_size)
-        )
+        has_results = self._saved() or self.model.exists() or (self.metrics.exists() and self.metrics.stat().st_size)
         return read_json(self._record) if has_results else None
 
     def record(self, resolved: RunConfig, digests: dict[str, str], run_id: str) -> None:
@@ -98,17 +92,18 @@ class RunFolder:
 
     def append_metrics(self, row: dict[str, float]) -> None:
         with self.metrics.open("a") as file:  # JSON has no NaN
-            file.write(
-                json.dumps({key: value if isfinite(value) else None for key, value in row.items()}) + "\n"
-            )
+            file.write(json.dumps({key: value if isfinite(value) else None for key, value in row.items()}) + "\n")
 
     def checkpoint_path(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}"
 
-    def prune(self) -> None:
-        train = self.config.train
-        for step, folder in list(self._saved().items())[: -train.keep_checkpoints]:
-            if step != train.cooldown_start:  # a longer run goes on from there
+    def publish(self, step: int, kept: Collection[float] | None = None) -> None:
+        """Copy a checkpoint's model to `model/`. With `kept`, prune all but those steps and the newest."""
+        for name in FILES:  # only the weights change within a run, so the folder can always be loaded
+            with atomically(self.model / name) as scratch:
+                shutil.copyfile(self.checkpoint_path(step) / name, scratch)
+        for older, folder in list(self._saved().items())[: -self.config.train.keep_checkpoints]:
+            if kept is not None and older not in kept:
                 discard(folder)
 
     def _saved(self) -> dict[int, Path]:

@@ -1,23 +1,64 @@
-"""Turns Ctrl-C, SIGTERM and SIGUSR1 into a request to save and stop after the current update."""
+"""Ends a run well: at a request, after a save, and when it hangs, with its stacks."""
 
+import faulthandler
+import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Self
+
+from seqloom.errors import LostContact
 
 
-@contextmanager
-def stop_requests() -> Iterator[list[int]]:
-    """Yields the signals received so far. Repeats change nothing: launchers and SLURM send them twice."""
-    received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-    if threading.current_thread() is not threading.main_thread():
-        numbers = ()  # type: ignore[assignment]  # Python lets no other thread handle signals
-    previous = {
-        number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers
-    }
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
+class StopRequests:
+    """Ctrl-C, SIGTERM and SIGUSR1 ask to save and stop. Repeats change nothing, as launchers send them twice."""
+
+    def __enter__(self) -> Self:
+        self._received: list[int] = []
+        # SIGUSR1 and SIGKILL end torchrun and `accelerate launch` without a word to their workers.
+        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        on_main_thread = threading.current_thread() is threading.main_thread()  # no other can have handlers
+        self._previous = {
+            number: signal.signal(number, lambda number, _: self._received.append(number))
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+            if on_main_thread
+        }
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
             signal.signal(number, handler)
+
+    def __bool__(self) -> bool:
+        return bool(self._received) or self._launcher not in (None, os.getppid())
+
+    @property
+    def signal_number(self) -> int:
+        return self._received[0] if self._received else signal.SIGTERM
+
+
+class Watchdog:
+    """Ends the process if `beat` is not called for `minutes`. Time spent suspended does not count."""
+
+    def __init__(self, minutes: float) -> None:
+        self._minutes, self._quiet_seconds, self._done = minutes, 0, threading.Event()
+
+    def __enter__(self) -> Self:
+        if self._minutes:
+            threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+
+    def beat(self) -> None:
+        self._quiet_seconds = 0
+
+    def _watch(self) -> None:
+        while not self._done.wait(1):
+            self._quiet_seconds += 1
+            if self._quiet_seconds > 60 * self._minutes:
+                try:
+                    os.write(2, f"error: no progress for {self._minutes:g} minutes (hardware.hang_minutes)\n".encode())
+                    faulthandler.dump_traceback(2)
+                finally:
+                    os._exit(LostContact.exit_status)  # the stuck thread would block any gentler exit

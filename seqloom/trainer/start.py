@@ -1,11 +1,11 @@
 """Everything before the first update: checks the input, prepares the data, and finds where to go on from."""
 
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
-from seqloom.config import HardwareConfig, RunConfig, check
+from seqloom.config import RunConfig, check
 from seqloom.console import say
 from seqloom.data.prepare import prepare_store, prepare_tokenizer
 from seqloom.data.store import Lengths, Store
@@ -14,8 +14,9 @@ from seqloom.data.tokenizer import Tokenizer
 from seqloom.errors import SeqloomError
 from seqloom.inference.folder import TOKENIZER, WEIGHTS, read_seen
 from seqloom.trainer.checkpoint import Checkpoint
+from seqloom.trainer.engine import Hardware, Ranks
+from seqloom.trainer.engine.hardware import describe
 from seqloom.trainer.evaluate import Validation
-from seqloom.trainer.hardware import Hardware
 from seqloom.trainer.identity import check_fork, check_resume
 from seqloom.trainer.run_folder import RunFolder
 
@@ -33,9 +34,10 @@ class Start:
     checkpoint: Checkpoint | None
     step: int
     cursor: int
+    best: dict[str, float] | None
 
 
-def start_run(folder: RunFolder, hardware: Hardware, until: ExitStack) -> Start:
+def start_run(folder: RunFolder, hardware: Hardware, ranks: Ranks, until: ExitStack) -> Start:
     """Nothing of an existing run changes before the last check has passed."""
     config = folder.config
     corpus = survey(config.data)
@@ -44,7 +46,9 @@ def start_run(folder: RunFolder, hardware: Hardware, until: ExitStack) -> Start:
     digests = corpus.digests | _origin_digest(config, record)
     if record:
         check_resume(check(RunConfig, record["config"]), record["digests"], config, digests)
-    checkpoint = folder.newest_checkpoint() or _origin(config)
+    own = folder.newest_checkpoint()
+    checkpoint = own or _origin(config)
+    say(describe(hardware, ranks))
 
     if checkpoint:
         tokenizer, seen = Tokenizer.load(checkpoint.folder / TOKENIZER), read_seen(checkpoint.folder)
@@ -56,9 +60,12 @@ def start_run(folder: RunFolder, hardware: Hardware, until: ExitStack) -> Start:
 
     step, cursor = _position(checkpoint, digests)
     run_id = record["id"] if record else uuid4().hex[:12]
-    folder.record(config.model_copy(update={"hardware": HardwareConfig(**asdict(hardware))}), digests, run_id)
+    folder.record(config.model_copy(update={"hardware": hardware.settings}), digests, run_id)
     folder.rewind(step)
-    return Start(run_id, tokenizer, store, seen | store.seen, validation, digests, checkpoint, step, cursor)
+    if step == config.train.steps:
+        folder.publish(step)  # a kill may have come just after the last checkpoint
+    best = own.best if own else None
+    return Start(run_id, tokenizer, store, seen | store.seen, validation, digests, checkpoint, step, cursor, best)
 
 
 def _origin(config: RunConfig) -> Checkpoint | None:

@@ -1,0 +1,134 @@
+"""What `auto` means for these ranks. The same hardware and model always get the same answer."""
+
+import ctypes
+import os
+import platform
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import psutil
+import torch
+
+from seqloom.config import HardwareConfig, RunConfig
+from seqloom.errors import SeqloomError
+from seqloom.trainer.engine.launcher import reconcile
+from seqloom.trainer.engine.memory import parameter_count, state_bytes, token_bytes
+from seqloom.trainer.engine.ranks import Ranks
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_STAGES = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3}  # cheapest first
+_USABLE_SHARE = 0.8  # the rest is for the loss's chunks, communication buffers and fragmentation
+_CPU_ACTIVATION_BYTES = 768 * 2**20  # a larger pass is no faster on a CPU
+_LEAST_MICRO_TOKENS = 1024
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+@dataclass(frozen=True)
+class Hardware:
+    settings: HardwareConfig  # with no `auto` left
+    tuning: dict[str, Any]  # for DeepSpeed
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.settings.precision]
+
+    @property
+    def zero_stage(self) -> int:
+        return _STAGES[self.settings.strategy]
+
+
+def resolve_hardware(config: RunConfig, ranks: Ranks) -> Hardware:
+    """All ranks must plan alike, so the weakest device decides."""
+    request = ranks.on_each(lambda: reconcile(config))[0]
+    asked, device = request.hardware, ranks.device
+    memory = min(ranks.gather(asked.memory_gb * 2**30 if asked.memory_gb else _memory(ranks)))
+    settings = choose(config, asked, ranks.count, memory, device.type, all(ranks.gather(_has_bf16(device))))
+    if settings.strategy != "ddp" and not find_spec("deepspeed"):
+        raise SeqloomError(f"{settings.strategy} needs DeepSpeed: install seqloom's `deepspeed` extra")
+    return Hardware(settings, request.tuning)
+
+
+def choose(
+    config: RunConfig, asked: HardwareConfig, ranks: int, memory: float, device: str, bf16: bool
+) -> HardwareConfig:
+    precision = "bf16" if bf16 else "fp16" if device == "cuda" else "fp32"
+    asked = asked.model_copy(
+        update={
+            "precision": precision if asked.precision == "auto" else asked.precision,
+            "compile": asked.compile is True,
+        }
+    )
+    parameters, token = parameter_count(config), token_bytes(config, asked)
+    candidates = [asked.model_copy(update={"strategy": name}) for name in _strategies(asked)]
+    rooms = [_USABLE_SHARE * memory - state_bytes(parameters, each, ranks) for each in candidates]
+    least = _LEAST_MICRO_TOKENS if asked.micro_tokens == "auto" else asked.micro_tokens
+    for settings, room in zip(candidates, rooms, strict=True):
+        # Validation under ZeRO-3 gathers the weights, in the room that activations have otherwise.
+        needed = max(min(least, 3 * config.train.batch_tokens) * token, 4 * parameters * (settings.strategy == "zero3"))
+        if room >= needed or asked.strategy != "auto":
+            break
+    else:
+        raise SeqloomError(
+            f"{parameters / 1e6:,.0f}M parameters and {least:,} tokens to a pass do not fit {ranks} x "
+            f"{memory / 2**30:.1f} GB under any strategy: add devices, set hardware.offload_optimizer or "
+            "hardware.checkpoint_activations, or name a hardware.strategy to try it anyway"
+        )
+    if asked.micro_tokens != "auto":
+        return settings
+    room = min(room, _CPU_ACTIVATION_BYTES) if device == "cpu" else room
+    return settings.model_copy(update={"micro_tokens": max(1, int(room / token) // least) * least})
+
+
+def use_repeatable_kernels() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand large blocks back after each pass, only to fault them in again in the next."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _strategies(asked: HardwareConfig) -> list[str]:
+    """Those that suit the other settings, cheapest first."""
+    names: list[str] = list(_STAGES) if asked.strategy == "auto" else [asked.strategy]
+    for key, suits in (
+        ("offload_optimizer", ["zero1", "zero2", "zero3"]),
+        ("offload_parameters", ["zero3"]),
+        ("compile", ["ddp", "zero1", "zero2"]),  # ZeRO-3 swaps the weights under a compiled layer
+    ):
+        if getattr(asked, key):
+            if not set(names) & set(suits):
+                raise SeqloomError(f"hardware.{key} works with {', '.join(suits)}, not with {', '.join(names)}")
+            names = [name for name in names if name in suits]
+    return names
+
+
+def _memory(ranks: Ranks) -> float:
+    if ranks.device.type == "cuda":
+        return torch.cuda.get_device_properties(ranks.device).total_memory
+    return psutil.virtual_memory().total / ranks.on_this_machine
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def describe(hardware: Hardware, ranks: Ranks) -> str:
+    settings, device = hardware.settings, ranks.device
+    threads = torch.get_num_threads()
+    name = (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {threads} thread{'s' * (threads > 1)}"
+    )
+    options = "".join(f", {key.replace('_', ' ')}" for key, value in settings if value is True)
+    return (
+        f"Ranks: {ranks.count} ({name}). Strategy: {settings.strategy}{options}. "
+        f"Precision: {settings.precision}. Micro-batch: up to {settings.micro_tokens:,} tokens"
+    )

@@ -1,0 +1,38 @@
+"""How much memory training needs on each rank, by calculation, so that `auto` gives the same answer each time."""
+
+from seqloom.config import HardwareConfig, RunConfig
+
+
+def parameter_count(config: RunConfig) -> int:
+    """Of the matrices and embeddings. Norms and biases add under 1%."""
+    model = config.model
+    attention = 4 * model.d_model**2
+    feed_forward = (3 if model.activation.endswith("glu") else 2) * model.d_model * model.d_ff
+    rows = (1 if model.tie_embeddings else 3) * config.data.vocab_size
+    rows += 2 * config.data.max_length * (model.positions == "learned")
+    layers = model.encoder_layers + model.decoder_layers
+    return layers * (attention + feed_forward) + model.decoder_layers * attention + rows * model.d_model
+
+
+def state_bytes(parameters: int, hardware: HardwareConfig, ranks: int) -> float:
+    """Weights, gradients and optimizer state on the device, all in fp32, and the weights' 16-bit casts."""
+    # DeepSpeed holds a master copy of its share, and a flat copy of that share's gradient.
+    optimizer = 0 if hardware.offload_optimizer else (4 + 4 + 8) / ranks
+    casts = 0 if hardware.precision == "fp32" else 2
+    each = {
+        "ddp": 4 + 4 + 8 + casts,
+        "zero1": 4 + 4 + optimizer + casts,
+        "zero2": 4 + 4 / ranks + optimizer + casts,
+        "zero3": (0 if hardware.offload_parameters else 4 / ranks) + 4 / ranks + optimizer,
+    }
+    return each[hardware.strategy] * parameters
+
+
+def token_bytes(config: RunConfig, hardware: HardwareConfig) -> float:
+    """What a pass keeps for its backward, for each source or target token, with room to spare."""
+    model = config.model
+    products = 24 * model.d_model + (6 if model.activation.endswith("glu") else 3) * model.d_ff
+    norms = (8 if model.norm == "sandwich" else 4) * model.d_model
+    layer = products * (4 if hardware.precision == "fp32" else 2) + norms * 4
+    depth = (model.encoder_layers + model.decoder_layers) / 2
+    return layer + depth * 12 * model.d_model if hardware.checkpoint_activations else layer * depth

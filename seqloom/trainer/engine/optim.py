@@ -1,0 +1,116 @@
+"""Adam, and Muon for the hidden matrices, on whatever share of each parameter a rank holds.
+
+One optimizer thus serves every strategy. torch's and DeepSpeed's Muon are both wrong or fail under ZeRO.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from seqloom.config import TrainConfig
+from seqloom.trainer.engine.ranks import Ranks
+
+_MUON_MOMENTUM = 0.95
+_MUON_BATCH_VALUES = 2**26
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan et al. 2024
+_NEWTON_SCHULZ_STEPS = 5
+_ADAM_RMS = 0.2  # Muon's update is scaled to Adam's, so that one rate suits both (Liu et al. 2025)
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """The values `start` to `start + size` of a flattened parameter: all of it, a part, or none."""
+
+    name: str
+    shape: torch.Size  # of the whole parameter
+    start: int
+    size: int
+    holder: Tensor  # the fp32 tensor that they lie in: the parameter, or a partition of DeepSpeed's
+    offset: int = 0  # in the holder
+
+    def of(self, whole: Tensor) -> Tensor:
+        """These values' place in a tensor of the whole parameter's shape."""
+        return whole.view(-1).narrow(0, self.start, self.size)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.holder.data.view(-1).narrow(0, self.offset, self.size)
+
+    @property
+    def grad(self) -> Tensor:
+        assert self.holder.grad is not None
+        return self.holder.grad.view(-1).narrow(0, self.offset, self.size)
+
+
+class Optimizer:
+    def __init__(
+        self, shards: Sequence[Shard], hidden: Collection[str], config: TrainConfig, ranks: Ranks, dtype: torch.dtype
+    ) -> None:
+        """`hidden` names the matrices that Muon may take, and `dtype` is the run's precision."""
+        self.config, self.ranks = config, ranks
+        self.muon_dtype = torch.float32 if dtype == torch.float16 else dtype  # fp16 lacks the range
+        self.sharded = any(ranks.gather(any(shard.size < shard.shape.numel() for shard in shards)))
+        self.muon = set(hidden if config.optimizer == "muon" else ())
+        self.state: dict[Shard, dict[str, Tensor]] = {}
+        for shard in shards:
+            moments = ["momentum"] if shard.name in self.muon else ["exp_avg", "exp_avg_sq"]
+            self.state[shard] = {moment: torch.zeros_like(shard.weight) for moment in moments}
+        # Adam's count of steps, by name. It lags the update number after a skip or a change of optimizer.
+        self.steps = {shard.name: shard.weight.new_zeros(()) for shard in shards if shard.name not in self.muon}
+
+    @torch.no_grad()
+    def step(self, shards: Sequence[Shard], rate: float, grad_factor: float) -> None:
+        """Every rank must pass shards of the same parameters, in the same order."""
+        if grad_factor != 1:
+            torch._foreach_mul_([shard.grad for shard in shards], grad_factor)
+        matrices, others = defaultdict(list), defaultdict(list)
+        for shard in shards:
+            if shard.name in self.muon:
+                matrices[shard.shape].append(shard)
+            else:
+                others[self.config.weight_decay * (len(shard.shape) > 1)].append(shard)
+        for decay, group in others.items():
+            self._adam(group, rate, decay)
+        for shape, group in matrices.items():
+            size = max(1, _MUON_BATCH_VALUES // shape.numel())
+            for first in range(0, len(group), size):
+                self._muon(group[first : first + size], rate)
+
+    def _adam(self, shards: list[Shard], rate: float, decay: float) -> None:
+        first, second = ([self.state[shard][key] for shard in shards] for key in ("exp_avg", "exp_avg_sq"))
+        beta1, beta2 = self.config.betas
+        adamw(
+            [shard.weight for shard in shards], [shard.grad for shard in shards], first, second, [],
+            [self.steps[shard.name] for shard in shards], beta1=beta1, beta2=beta2, eps=self.config.eps,
+            lr=rate, weight_decay=decay, fused=True, amsgrad=False, maximize=False,
+        )  # fmt: skip
+
+    def _muon(self, shards: list[Shard], rate: float) -> None:
+        """Momentum needs only a rank's own share, but orthogonalising needs the whole matrix."""
+        shape, ranks = shards[0].shape, self.ranks
+        directions = torch.zeros(len(shards), *shape, dtype=self.muon_dtype, device=ranks.device)
+        for shard, matrix in zip(shards, directions, strict=True):
+            momentum = self.state[shard]["momentum"].lerp_(shard.grad, 1 - _MUON_MOMENTUM)
+            shard.of(matrix).copy_(shard.grad.lerp_(momentum, _MUON_MOMENTUM))
+        if self.sharded:
+            ranks.add_up(directions)
+        size = rate * _ADAM_RMS * max(shape) ** 0.5
+        for shard, matrix in zip(shards, ranks.divide(orthogonalise, directions), strict=True):
+            change = shard.of(matrix).to(shard.holder.device)
+            shard.weight.mul_(1 - rate * self.config.weight_decay).add_(change, alpha=-size)
+
+
+def orthogonalise(x: Tensor) -> Tensor:
+    """[matrices, rows, columns] -> the same, with singular values near 1."""
+    a, b, c = _NEWTON_SCHULZ
+    tall = x.shape[1] > x.shape[2]
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = x.mT @ x if tall else x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, polynomial, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a)
+    return x

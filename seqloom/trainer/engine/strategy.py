@@ -1,0 +1,93 @@
+"""What DDP and ZeRO have in common, and DDP itself."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Protocol
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import patch_environment
+from torch import Tensor, nn
+
+from seqloom.batch import Batch
+from seqloom.model.transformer import Transformer
+from seqloom.trainer.engine.optim import Shard
+from seqloom.trainer.engine.ranks import Ranks
+
+# Updates some shards, given the norm of the whole gradient.
+Apply = Callable[[Sequence[Shard], float], None]
+# A parameter's values, by its name.
+Weights = Callable[[str], Tensor]
+
+
+class Objective(nn.Module):
+    """The loss in the run's precision. Weights stay in fp32 under every strategy."""
+
+    def __init__(self, model: Transformer, dtype: torch.dtype, label_smoothing: float) -> None:
+        super().__init__()
+        self.model, self.dtype, self.label_smoothing = model, dtype, label_smoothing
+
+    def forward(self, batch: Batch) -> Tensor:
+        # A pass uses each weight once, so caching its cast would only hold memory.
+        device, narrow = batch.labels.device.type, self.dtype != torch.float32
+        with torch.autocast(device, self.dtype, enabled=narrow, cache_enabled=False):
+            return self.model(batch, self.label_smoothing)
+
+
+class Strategy(Protocol):
+    shards: list[Shard]
+    zero_stage: int
+
+    def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
+        """Add `weight` times the batch's gradient, and return its loss. `last` averages over the ranks."""
+
+    def step(self, apply: Apply) -> float:
+        """Have `apply` update each shard, clear the gradient, and return its norm."""
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each whole parameter in turn, valid until the next. All ranks must take them all."""
+
+
+class Replicated:
+    """Every rank holds everything: DDP, or one process."""
+
+    zero_stage = 0
+
+    def __init__(self, objective: Objective, ranks: Ranks, until_done: ExitStack) -> None:
+        buckets = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+        self._accelerator = start_accelerator(until_done, kwargs_handlers=[buckets])
+        self._parallel = self._accelerator.prepare_model(objective)
+        self._objective, self._model = objective, objective.model
+        self.shards = [Shard(name, p.shape, 0, p.numel(), p) for name, p in self._model.named_parameters()]
+        if ranks.count > 1:
+            # DDP regroups its buckets after the first pass, which changes the order of summation. With that
+            # pass spent on filler, a resumed run adds exactly as an unbroken one does.
+            self.accumulate(Batch.from_lists([], [], 64).to(ranks.device), 0, last=True)
+
+    def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
+        context: AbstractContextManager[None] = nullcontext() if last else self._accelerator.no_sync(self._parallel)
+        with context:
+            loss = self._parallel(batch)
+            (loss * weight).backward()
+        return loss.detach()
+
+    def step(self, apply: Apply) -> float:
+        norm = float(torch.nn.utils.get_total_norm([shard.grad for shard in self.shards]))
+        apply(self.shards, norm)
+        # Under DDP the gradients are views of its buckets, and new ones would double their memory.
+        self._model.zero_grad(set_to_none=self._parallel is self._objective)
+        return norm
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        return iter(self._model.state_dict().items())
+
+
+def start_accelerator(until_done: ExitStack, **options: object) -> Accelerator:
+    """An Accelerator that follows our settings, which already take in the launcher's, for this run alone."""
+    state = PartialState()
+    until_done.callback(setattr, state, "distributed_type", state.distributed_type)
+    until_done.callback(AcceleratorState._reset_state)
+    deepspeed = str("deepspeed_plugin" in options)
+    with patch_environment(ACCELERATE_USE_DEEPSPEED=deepspeed, ACCELERATE_USE_CPU="false"):
+        return Accelerator(mixed_precision="no", dynamo_backend="no", **options)

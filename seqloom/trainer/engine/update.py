@@ -1,0 +1,139 @@
+"""One update: accumulate, unscale, clip, step. It is the same under every strategy."""
+
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from math import isfinite
+
+import numpy as np
+import torch
+from torch import nn
+
+from seqloom.config import RunConfig
+from seqloom.data.loader import Update, load_updates, prefetch
+from seqloom.data.store import Store
+from seqloom.model.transformer import Transformer
+from seqloom.trainer.engine.hardware import Hardware, keep_freed_memory, use_repeatable_kernels
+from seqloom.trainer.engine.memory import parameter_count
+from seqloom.trainer.engine.optim import Optimizer, Shard
+from seqloom.trainer.engine.ranks import Ranks
+from seqloom.trainer.engine.strategy import Objective, Replicated, Strategy, Weights
+from seqloom.trainer.engine.zero import Zero
+from seqloom.trainer.schedule import learning_rate
+
+_SCALE_GROWTH_UPDATES = 2000
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float  # per target token, over all ranks
+    grad_norm: float  # before clipping
+    rate: float
+    stop: bool  # some rank asked to stop
+
+    @property
+    def skipped(self) -> bool:
+        return not isfinite(self.grad_norm)
+
+
+@dataclass
+class LossScale:
+    """Keeps fp16 gradients in range. torch's GradScaler cannot see those that ZeRO holds."""
+
+    scale: float = 2.0**16
+    good_updates: int = 0
+
+    def update(self, overflowed: bool) -> None:
+        self.good_updates += 1
+        if overflowed or self.good_updates == _SCALE_GROWTH_UPDATES:
+            self.scale, self.good_updates = self.scale * (0.5 if overflowed else 2), 0
+
+
+class Engine:
+    """A model with its optimizer, spread over the ranks. It starts from `weights`, or else from the seed."""
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        config: RunConfig,
+        hardware: Hardware,
+        vocab_size: int,
+        until_done: ExitStack,
+        weights: Weights | None = None,
+    ) -> None:
+        self.ranks, self.config, self.hardware, self._vocab_size = ranks, config, hardware, vocab_size
+        if hardware.settings.deterministic:
+            use_repeatable_kernels()
+        self.strategy: Strategy
+        if hardware.zero_stage:
+            self.strategy = Zero(self._build, weights, hardware, parameter_count(config), ranks, until_done)
+        else:
+            objective = self._build()
+            if weights:
+                for name, parameter in self.model.named_parameters():
+                    parameter.data.copy_(weights(name))
+            self.strategy = Replicated(objective, ranks, until_done)
+        hidden = [f"{name}.weight" for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
+        self.optimizer = Optimizer(self.strategy.shards, hidden, config.train, ranks, hardware.dtype)
+        self.loss_scale = LossScale() if hardware.dtype == torch.float16 else None
+        keep_freed_memory()  # only now, so that what building needed has gone back
+
+    def step(self, step: int, update: Update, stop: bool = False) -> Outcome:
+        """Learn from one update. If its gradient is not finite, every rank skips it."""
+        ranks, clip, rate = self.ranks, self.config.train.clip, learning_rate(self.config, step)
+        scale = self.loss_scale.scale if self.loss_scale else 1.0
+        loss = torch.zeros((), device=ranks.device)
+        for index, batch in update.batches.items():
+            # Dropout depends on the place in the run alone, so it has no state to save.
+            torch.manual_seed(_seed(self.config.seed, step, index))
+            loss += self.strategy.accumulate(
+                batch.to(ranks.device), scale / update.tokens, last=index == max(update.batches)
+            )
+
+        unscale = ranks.count / scale  # the strategies average over ranks, where the update's mean needs their sum
+
+        def apply(shards: Sequence[Shard], scaled_norm: float) -> None:
+            if isfinite(norm := scaled_norm * unscale):
+                self.optimizer.step(shards, rate, grad_factor=(clip / norm if 0 < clip < norm else 1) * unscale)
+
+        norm = self.strategy.step(apply) * unscale
+        total, stops = ranks.add_up(torch.stack([loss, loss.new_full((), stop)])).tolist()
+        outcome = Outcome(total / update.tokens, norm, rate, stops > 0)
+        if self.loss_scale:
+            self.loss_scale.update(outcome.skipped)
+        return outcome
+
+    def updates(self, store: Store, cursor: int = 0) -> Generator[Update, None, None]:
+        """This rank's share of each update from `cursor` on."""
+        return prefetch(
+            load_updates(
+                store,
+                batch_tokens=self.config.train.batch_tokens,
+                micro_tokens=int(self.hardware.settings.micro_tokens),
+                seed=self.config.seed,
+                cursor=cursor,
+                share=self.ranks.rank,
+                shares=self.ranks.count,
+            )
+        )
+
+    def whole_model(self) -> Transformer:
+        """A model that this rank can run at its own pace. Under ZeRO-3 it is a copy, which all ranks make."""
+        if self.strategy.zero_stage < 3:
+            return self.model
+        with torch.device("meta"):
+            model = Transformer(self.config.model, self._vocab_size, self.config.data.max_length)
+        model.load_state_dict({name: value.clone() for name, value in self.strategy.weights()}, assign=True)
+        return model
+
+    def _build(self) -> Objective:
+        config, settings = self.config, self.hardware.settings
+        self.model = Transformer(config.model, self._vocab_size, config.data.max_length, _seed(config.seed))
+        self.model.checkpoint_activations = settings.checkpoint_activations
+        if settings.compile:
+            self.model.compile_layers()
+        return Objective(self.model, self.hardware.dtype, config.train.label_smoothing)
+
+
+def _seed(*place: int) -> int:
+    return int(np.random.SeedSequence(place).generate_state(1, np.uint64)[0])

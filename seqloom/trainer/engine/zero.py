@@ -1,0 +1,184 @@
+"""ZeRO 1 to 3. DeepSpeed moves the weights and gradients, and our optimizer updates its partitions.
+
+DeepSpeed is told to neither clip nor cast, so the arithmetic is the same as under DDP. Its private names are
+used here alone: where each parameter lies in a partition, and the gradient's norm during a step.
+"""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext, redirect_stdout
+from math import inf
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import DeepSpeedPlugin
+from accelerate.utils import patch_environment
+from torch import Tensor
+
+from seqloom.batch import Batch
+from seqloom.trainer.engine.hardware import Hardware
+from seqloom.trainer.engine.optim import Shard
+from seqloom.trainer.engine.ranks import Ranks
+from seqloom.trainer.engine.strategy import Apply, Objective, Weights, start_accelerator
+
+# DeepSpeed's default buffers take 2 GB each, whatever the model's size.
+_BUFFER_SHARE, _LEAST_BUFFER_VALUES, _MOST_BUFFER_VALUES = 32, 10**6, 2 * 10**8
+
+
+class Zero:
+    def __init__(
+        self,
+        build: Callable[[], Objective],
+        weights: Weights | None,
+        hardware: Hardware,
+        parameters: int,
+        ranks: Ranks,
+        until_done: ExitStack,
+    ) -> None:
+        self._deepspeed = _start_deepspeed(ranks, until_done)
+        config = _config(hardware, parameters)
+        sharded = hardware.zero_stage == 3
+        with self._deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32) if sharded else nullcontext():
+            objective = build()
+        self._model = objective.model
+        if weights:
+            for name, parameter in self._model.named_parameters():
+                with self._gathered(parameter, modifier_rank=0):
+                    if ranks.is_main or not sharded:
+                        parameter.data.copy_(weights(name))
+
+        groups = _in_groups(objective.parameters(), config["zero_optimization"]["sub_group_size"])
+        self._callback = _Callback(groups)
+        with patch_environment(ACCELERATE_CONFIG_DS_FIELDS=""):  # they have been read into `hardware`
+            plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
+        accelerator = start_accelerator(until_done, deepspeed_plugin=plugin)
+        self._engine, _ = accelerator.prepare(objective, self._callback)
+        self.zero_stage: int = self._engine.zero_optimization_stage()
+        zero = self._engine.optimizer
+        places = {
+            parameter: _in_stage_3(parameter, zero, ranks.rank)
+            if sharded
+            else _in_stage_1_or_2(parameter, zero.single_partition_of_fp32_groups[index])
+            for index, group in enumerate(groups)
+            for parameter in group
+        }
+        self.shards = [Shard(name, _shape(each), *places[each]) for name, each in self._model.named_parameters()]
+
+    def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
+        self._engine.set_gradient_accumulation_boundary(last)
+        loss = self._engine(batch)
+        self._engine.backward(loss * weight)
+        return loss.detach()
+
+    def step(self, apply: Apply) -> float:
+        norm = inf  # if it is not finite, DeepSpeed does not call back
+
+        def update(partition: Tensor) -> None:
+            nonlocal norm
+            norm = float(self._engine.optimizer._global_grad_norm)
+            apply([shard for shard in self.shards if shard.holder is partition], norm)
+
+        self._callback.update = update
+        self._engine.step()
+        return norm
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self._model.named_parameters():
+            with self._gathered(parameter):
+                yield name, parameter.data
+
+    def _gathered(self, parameter: Tensor, **options: int) -> AbstractContextManager[None]:
+        """Does nothing below stage 3."""
+        return self._deepspeed.zero.GatheredParameters([parameter], **options)
+
+
+class _Callback(torch.optim.Optimizer):
+    """DeepSpeed swaps an optimizer's parameters for flat fp32 partitions, and steps it on one at a time."""
+
+    update: Callable[[Tensor], None]
+
+    def __init__(self, groups: list[list[Tensor]]) -> None:
+        super().__init__([{"params": list(group)} for group in groups], {"lr": 0.0})
+
+    def step(self) -> None:  # type: ignore[override]
+        [partition] = [partition for group in self.param_groups for partition in group["params"]]
+        self.update(partition)
+
+
+def _in_groups(parameters: Iterable[Tensor], values: int) -> list[list[Tensor]]:
+    """DeepSpeed makes passing copies of a group at a time, so small groups keep its peak memory low."""
+    groups: dict[int, list[Tensor]] = {}
+    before = 0
+    for parameter in parameters:
+        groups.setdefault(before // values, []).append(parameter)
+        before += _shape(parameter).numel()
+    return list(groups.values())
+
+
+def _shape(parameter: Tensor) -> torch.Size:
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
+def _in_stage_1_or_2(parameter: Any, partition: Tensor) -> tuple[int, int, Tensor, int]:
+    """A group's parameters lie end to end, and each rank has one stretch of the whole."""
+    mapping = parameter._hp_mapping
+    if mapping is None:
+        return 0, 0, partition, 0
+    there, here = mapping.lp_fragment_address, mapping.hp_fragment_address
+    return there.start, there.numel, partition, here.start
+
+
+def _in_stage_3(parameter: Any, zero: Any, rank: int) -> tuple[int, int, Tensor, int]:
+    """Each rank has an equal part of every parameter, and the last parts end in padding."""
+    group, offset, part = zero.grad_position[zero.get_param_id(parameter)]
+    start, stop = (min(index * part, parameter.ds_numel) for index in (rank, rank + 1))
+    return start, stop - start, zero.fp32_partitioned_groups_flat[group], offset
+
+
+def _config(hardware: Hardware, parameters: int) -> dict[str, Any]:
+    values = min(max(parameters // _BUFFER_SHARE, _LEAST_BUFFER_VALUES), _MOST_BUFFER_VALUES)
+    zero: dict[str, Any] = {
+        "stage": hardware.zero_stage,
+        "reduce_bucket_size": values,
+        "allgather_bucket_size": values,
+        "stage3_prefetch_bucket_size": values,
+        "stage3_max_live_parameters": 4 * values,
+        "stage3_max_reuse_distance": 4 * values,
+        "stage3_param_persistence_threshold": 10**4,
+        "sub_group_size": 4 * values,
+        "offload_optimizer": {"device": "cpu" if hardware.settings.offload_optimizer else "none"},
+        "offload_param": {"device": "cpu" if hardware.settings.offload_parameters else "none"},
+    }
+    for key, value in hardware.tuning.items():
+        _, *section, name = key.split(".")
+        (zero[section[0]] if section else zero)[name] = value
+    return {
+        "zero_optimization": zero,
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": 0.0,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+
+
+def _start_deepspeed(ranks: Ranks, until_done: ExitStack) -> ModuleType:
+    os.environ["DS_ACCELERATOR"] = ranks.device.type
+    if "WORLD_SIZE" not in os.environ:  # a process started without a launcher is a group of one
+        until_done.enter_context(patch_environment(RANK=0, LOCAL_RANK=0, WORLD_SIZE=1))
+    if not dist.is_initialized():
+        dist.init_process_group(
+            dist.get_default_backend_for_device(ranks.device), store=dist.HashStore(), rank=0, world_size=1
+        )
+    with redirect_stdout(sys.stderr):  # its log binds to standard output
+        import deepspeed
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # its calls, at every layer
+    # This CPU extension needs a compiler, and a build that is killed hangs every later start.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False)
+    return deepspeed

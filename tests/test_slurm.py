@@ -1,0 +1,172 @@
+import shlex
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from cluster import AVAILABLE, Cluster, wait_for
+from support import (
+    EXACT,
+    ROOT,
+    SEQLOOM,
+    assert_same_experiment,
+    cli,
+    curve,
+    logged_steps,
+    metrics,
+    saved_steps,
+    start_training,
+    torchrun,
+    train,
+    train_arguments,
+    weights,
+)
+
+from seqloom import SeqloomError
+from seqloom.config import load_config
+from seqloom.launch.submit import Resources, Submission
+
+AWKWARD = """it's a "run" $HOME `touch x` #1 %j"""
+ENDLESS = ["train.steps=100000", "train.save_every=100000", "train.eval_every=100000"]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    if not AVAILABLE:
+        pytest.skip("needs root, slurm-wlm, munge and iproute2")
+    with Cluster(tmp_path_factory.mktemp("slurm")) as running:
+        yield running
+
+
+@pytest.fixture
+def submit(cluster):
+    jobs = []
+
+    def submit(*arguments, time="30", **options):
+        result = cluster.run(
+            *SEQLOOM, "submit", *arguments, "--nodes=2", "--gpus-per-node=0", f"--time={time}", **options
+        )
+        assert result.returncode == 0, result.stderr
+        jobs.append(result.stdout.strip())
+        return jobs[-1]
+
+    yield submit
+    for job in jobs:
+        cluster.run("scancel", job)
+        cluster.wait(job)
+
+
+def log_of(out):
+    [log] = out.glob("slurm/*/job.log")
+    return log.read_text()
+
+
+def wait_for_progress(out):
+    before = logged_steps(out)
+    wait_for(lambda: logged_steps(out) > before + 1)
+
+
+def test_a_dry_run_prints_the_script_and_writes_nothing(tmp_path):
+    options = "--nodes=4", "--gpus-per-node=8", "--time=1-12", "--partition=gpu", "--account=lab", "--dry-run"
+    extra = "--sbatch=--mem=64G", "--setup=module load cuda"
+    lines = cli("submit", "tiny", *options, *extra, cwd=tmp_path).stdout.splitlines()
+    expected = "nodes=4 gpus-per-node=8 ntasks-per-node=8 time=1-12 partition=gpu account=lab mem=64G signal=USR1@300"
+    assert {f"#SBATCH --{option}" for option in [*expected.split(), "requeue"]} <= set(lines)
+    assert lines[-2] == "module load cuda" and shlex.split(lines[-1])[:5] == ["exec", *SEQLOOM, "job"]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"time": "soon"}, "not a SLURM time"), ({"partition": "a\nreboot"}, "one line"), ({"sbatch": ["mem"]}, "--mem")],
+)
+def test_a_bad_request_is_refused(changes, message):
+    with pytest.raises(SeqloomError, match=message):
+        Submission(load_config("tiny"), Resources(**{"nodes": 1, "gpus_per_node": 1, "time": "5"} | changes)).script()
+
+
+def test_a_zero_job_hits_its_time_limit_requeues_and_matches_the_unbroken_run(cluster, submit, corpus, tmp_path):
+    # The unbroken run shows how many updates outlast the job's one minute on this machine.
+    settings = [*corpus, *ENDLESS, "hardware.strategy=zero3", "train.optimizer=muon"]
+    with start_training(tmp_path / "unbroken", *settings, until_step=1, command=torchrun(2)) as launcher:
+        time.sleep(45)
+        launcher.send_signal(signal.SIGTERM)
+    [steps] = saved_steps(tmp_path / "unbroken")
+
+    (home := tmp_path / AWKWARD).mkdir()
+    (config := home / "run.yaml").write_text(f"preset: tiny\ntrain: {{steps: {steps}}}")
+    overrides = [each for each in train_arguments(AWKWARD, *settings)[1:] if not each.startswith("train.steps")]
+    job = submit(config, *overrides, "--cpus-per-task=1", "--setup=echo set up", time="1", cwd=home)
+    config.write_text("changed: after the submission")
+    fields, out = cluster.wait(job), home / AWKWARD
+    assert (fields["JobState"], fields["ExitCode"]) == ("COMPLETED", "0:0"), log_of(out)
+    assert int(fields["Restarts"]) >= 1 and "Saved and stopped" in log_of(out) and "set up" in log_of(out)
+    assert cluster.run("squeue", "-h", "-t", "all", "-j", job, "-o", "%j").stdout == f"{AWKWARD}\n"
+    assert {path.name for path in home.iterdir()} == {AWKWARD, "run.yaml"}
+    torch.testing.assert_close(weights(out), weights(tmp_path / "unbroken"), rtol=0, atol=0)
+    assert curve(out)[:-1] == curve(tmp_path / "unbroken")[:-1] and curve(out)[0]["run/ranks"] == 2
+
+
+def test_a_job_that_fails_on_its_own_error_does_not_requeue(cluster, submit, corpus, tmp_path):
+    fields = cluster.wait(submit(*train_arguments(tmp_path, *corpus, "train.lr=1e30")))
+    assert (fields["JobState"], fields["ExitCode"], fields["Restarts"]) == ("FAILED", "1:0", "0")
+    assert "training diverged" in log_of(tmp_path)
+
+
+def test_a_cancelled_job_saves_and_does_not_requeue(cluster, submit, corpus, tmp_path):
+    job = submit(*train_arguments(tmp_path, *corpus, *ENDLESS))
+    wait_for_progress(tmp_path)
+    cluster.run("scancel", job)
+    fields = cluster.wait(job)
+    assert (fields["JobState"], fields["Restarts"]) == ("CANCELLED", "0")
+    assert saved_steps(tmp_path) == [metrics(tmp_path)[-1]["step"]], log_of(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_pre_empted_job_saves_and_comes_back(cluster, submit, corpus, tmp_path):
+    job = submit(*train_arguments(tmp_path, *corpus, *ENDLESS))
+    wait_for_progress(tmp_path)
+    cluster.run("sbatch", "--partition=urgent", "--nodes=2", "--output=/dev/null", "--wrap=true")
+    assert cluster.wait(job, restarts=1)["JobState"] == "RUNNING", log_of(tmp_path)
+    wait_for_progress(tmp_path)
+    assert "Going on from" in log_of(tmp_path)
+
+
+@pytest.mark.slow
+def test_faults_requeue_a_bounded_number_of_times(cluster, submit, corpus, tmp_path):
+    def lose_a_node():
+        for rank in cluster.ranks():
+            rank.kill() if rank.environ()["SLURM_PROCID"] == "1" else None
+        cluster.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
+        cluster.run("scontrol", "update", "NodeName=n2", "State=RESUME")
+
+    def hang():
+        cluster.ranks()[0].suspend()
+
+    def crash():
+        cluster.ranks()[0].kill()
+
+    job = submit(*train_arguments(tmp_path, *corpus, *ENDLESS, "train.save_every=5", "hardware.hang_minutes=0.2"))
+    for restarts, fault in enumerate([lose_a_node, hang, crash, crash]):
+        assert cluster.wait(job, restarts)["JobState"] == "RUNNING", log_of(tmp_path)
+        wait_for_progress(tmp_path)
+        fault()
+    fields = cluster.wait(job)
+    assert (fields["JobState"], fields["Restarts"]) == ("FAILED", "3")
+    assert "no progress for" in log_of(tmp_path) and "giving up after 4 faults" in log_of(tmp_path)
+
+
+@pytest.mark.parametrize(("script", "nodes"), [(None, 2), ("single-node.sh", 1), ("multi-node.sh", 2)])
+def test_plain_srun_and_the_shipped_scripts_train(cluster, corpus, tmp_path, script, nodes):
+    arguments = train_arguments(tmp_path / "run", *corpus, *EXACT)
+    if script:
+        smaller = f"--nodes={nodes}", "--gpus-per-node=0", "--ntasks-per-node=1", "--cpus-per-task=1"
+        path = f"--export=ALL,PATH={Path(sys.executable).parent}:{cluster.environment['PATH']}"
+        sent = cluster.run("sbatch", "--parsable", path, *smaller, ROOT / "slurm" / script, *arguments, cwd=tmp_path)
+        assert cluster.wait(sent.stdout.strip())["JobState"] == "COMPLETED"
+    else:
+        assert cluster.run("srun", "--nodes=2", *SEQLOOM, "train", *arguments).returncode == 0
+    assert metrics(tmp_path / "run")[0]["run/ranks"] == nodes
+    assert_same_experiment(tmp_path / "run", train(tmp_path / "alone", *corpus, *EXACT))

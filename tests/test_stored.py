@@ -1,0 +1,26 @@
+"""Runs saved by a released version must open, whole, in every later one. Never regenerate them."""
+
+import json
+import shutil
+
+import pytest
+from support import ROOT, metrics
+
+import seqloom
+from seqloom.batch import Batch
+
+STORED = sorted((ROOT / "tests/stored").iterdir())
+
+
+@pytest.mark.parametrize("folder", STORED, ids=lambda folder: folder.name)
+def test_a_stored_run_translates_and_resumes(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy"))
+    expected = json.loads((folder / "expected.json").read_text(encoding="utf-8"))
+    sides = [(folder / name).read_text(encoding="utf-8").splitlines() for name in ("text.en", "text.zh")]
+    for path in ("run/model", "run/checkpoints/step-000060"):
+        translator = seqloom.load(path)
+        assert translator.translate(sides[0]) == expected["translations"]
+        loss = translator.model(Batch.from_lists(*map(translator.tokenizer.encode, sides)))
+        assert loss.item() == pytest.approx(expected["loss"], rel=1e-4)
+    out = seqloom.train("run/config.yaml", "train.steps=64", "train.log_every=1")
+    assert [row["train/loss"] for row in metrics(out)[-4:]] == pytest.approx(expected["next losses"], rel=1e-4)
