@@ -25,7 +25,7 @@ lint: $(VENV)/.dev
 
 # The CUDA tests, which are skipped without a GPU, and then the benchmark.
 gpu: $(VENV)/.dev
-	$(BIN)/pytest -m cuda
+	$(BIN)/pytest -m cuda tests/test_cuda.py
 	$(BIN)/seqloom bench base
 
 # Rewrites constraints.txt from a new environment. pip would record torch's build (+cpu) too.

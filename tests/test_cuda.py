@@ -2,12 +2,15 @@
 
 import copy
 import shutil
+from importlib.util import find_spec
 
 import pytest
 import torch
 from support import (
+    EXACT,
     LAYOUTS,
     accelerate,
+    assert_same_experiment,
     assert_same_run,
     cli,
     gradients,
@@ -107,6 +110,18 @@ def test_a_deterministic_run_resumes_bit_for_bit(tmp_path, corpus):
     resumed = shutil.copytree(unbroken, tmp_path / "resumed")
     shutil.rmtree(resumed / "checkpoints/step-000008")
     assert_same_run(train_on_gpu(resumed, *settings), unbroken)
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
+@pytest.mark.parametrize(
+    "layout",
+    ["strategy: zero1", "strategy: zero2", "strategy: zero3", "offload_optimizer: true, offload_parameters: true"],
+)
+def test_zero_follows_the_plain_run(tmp_path, corpus, layout):
+    settings = *corpus, *EXACT, "train.optimizer=muon"
+    sharded = train_on_gpu(tmp_path / "zero", *settings, f"hardware={{{layout}}}")
+    assert metrics(sharded)[0]["run/zero_stage"] > 0
+    assert_same_experiment(sharded, train_on_gpu(tmp_path / "plain", *settings))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

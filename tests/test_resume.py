@@ -192,7 +192,12 @@ def test_a_fork_may_change_the_recipe_and_outlives_its_origin(out, settings, pai
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [("model.heads=2", "model.heads: was 4, now 2"), ("train.steps=4", "must be above"), ("train.from=x", "not a")],
+    [
+        ("model.heads=2", "model.heads: was 4, now 2"),
+        ("train.steps=4", "must be above"),
+        ("train.from=x", "not a"),
+        ("data.valid=null", "would be held out"),
+    ],
 )
 def test_an_impossible_fork_is_refused(finished, settings, tmp_path, change, message):
     with pytest.raises(SeqloomError, match=message):

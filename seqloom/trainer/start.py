@@ -47,7 +47,7 @@ def start_run(folder: RunFolder, hardware: Hardware, ranks: Ranks, until: ExitSt
     if record:
         check_resume(check(RunConfig, record["config"]), record["digests"], config, digests)
     own = folder.newest_checkpoint()
-    checkpoint = own or _origin(config)
+    checkpoint = own or _origin(config, corpus)
     say(describe(hardware, ranks))
 
     if checkpoint:
@@ -68,13 +68,15 @@ def start_run(folder: RunFolder, hardware: Hardware, ranks: Ranks, until: ExitSt
     return Start(run_id, tokenizer, store, seen | store.seen, validation, digests, checkpoint, step, cursor, best)
 
 
-def _origin(config: RunConfig) -> Checkpoint | None:
+def _origin(config: RunConfig, corpus: Survey) -> Checkpoint | None:
     if config.train.fork_from is None:
         return None
     origin = Checkpoint.open(config.train.fork_from)
     check_fork(origin.config, config)
     if config.train.steps <= origin.step:
         raise SeqloomError(f"a fork goes on from update {origin.step}, so train.steps must be above that")
+    if corpus.held_out and origin.config.data.valid and origin.digests["data.train"] == corpus.digests["data.train"]:
+        raise SeqloomError(f"{origin.folder} was trained on the pairs that would be held out: set data.valid")
     origin.verify()
     return origin
 
