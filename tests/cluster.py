@@ -98,6 +98,7 @@ class Cluster:
         def there():
             fields = self.show(job)
             if fields["JobState"] == "PENDING" and fields["Reason"] == "BeginTime":
+                time.sleep(2)  # a node refuses a job in the second in which it revoked the job's credential
                 self.run("scontrol", "update", f"JobId={job}", "StartTime=now")
             over = fields["JobState"] not in ("PENDING", "RUNNING", "COMPLETING")
             return (over or (fields["JobState"], fields["Restarts"]) == ("RUNNING", str(restarts))) and fields
@@ -106,4 +107,4 @@ class Cluster:
 
     def ranks(self):
         processes = psutil.Process(self.daemons.pid).children(recursive=True)
-        return [process for process in processes if process.cmdline()[1:4] == ["-m", "seqloom", "train"]]
+        return [each for each in processes if (each.as_dict(["cmdline"])["cmdline"] or [])[2:4] == ["seqloom", "train"]]

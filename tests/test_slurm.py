@@ -112,7 +112,7 @@ def test_a_zero_job_hits_its_time_limit_requeues_and_matches_the_unbroken_run(cl
 def test_a_job_that_fails_on_its_own_error_does_not_requeue(cluster, submit, corpus, tmp_path):
     fields = cluster.wait(submit(*train_arguments(tmp_path, *corpus, "train.lr=1e30")))
     assert (fields["JobState"], fields["ExitCode"], fields["Restarts"]) == ("FAILED", "1:0", "0")
-    assert "training diverged" in log_of(tmp_path)
+    assert "training diverged" in log_of(tmp_path) and "Ranks: 2 (CPU, 1 thread)" in log_of(tmp_path)
 
 
 def test_a_cancelled_job_saves_and_does_not_requeue(cluster, submit, corpus, tmp_path):

@@ -70,7 +70,7 @@ def _srun(train_arguments: Sequence[str], verdicts: Path) -> int:
         signal.signal(number, lambda *_: None)
     environment = os.environ | {_VERDICTS: str(verdicts), "SLURM_EXPORT_ENV": "ALL"}
     if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # some releases of srun do not inherit it
-        environment = {"SRUN_CPUS_PER_TASK": cpus, "OMP_NUM_THREADS": cpus} | environment
+        environment = {"SRUN_CPUS_PER_TASK": cpus} | environment
     command = ["srun", "--kill-on-bad-exit=1", sys.executable, "-m", "seqloom", "train", *train_arguments]
     status = subprocess.run(command, env=environment).returncode
     return 128 - status if status < 0 else status

@@ -66,6 +66,7 @@ def _start(config: RunConfig, run_id: str, mode: str) -> Any:
             if mode == "online":
                 raise SeqloomError(f"W&B cannot go online: {error}") from None
             say(f"W&B cannot go online: {error}")
+            wandb.teardown()  # or the failed attempt keeps hold of the run's id
     run = init(mode="offline")
     say(f"W&B is offline. To upload: wandb sync {shlex.quote(str(Path(run.dir).parent))}")
     return run

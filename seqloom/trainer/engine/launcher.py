@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from seqloom.config import HardwareConfig, RunConfig, check
 from seqloom.config.schema import flatten
 from seqloom.errors import SeqloomError
@@ -127,6 +129,7 @@ def adopt_launcher() -> None:
         )
     if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         first = slurm("scontrol", "show", "hostnames", environment["SLURM_STEP_NODELIST"]).split()[0]
+        tasks_here = len(environment["SLURM_GTIDS"].split(","))
         port = 20000 + (int(environment["SLURM_JOB_ID"]) * 7 + int(environment["SLURM_STEP_ID"])) % 10000
         environment.setdefault("MASTER_ADDR", slurm("sinfo", "--all", "-hN", "-n", first, "-o", "%o").split()[0])
         environment.setdefault("MASTER_PORT", str(port))
@@ -134,8 +137,12 @@ def adopt_launcher() -> None:
             RANK=environment["SLURM_PROCID"],
             WORLD_SIZE=environment["SLURM_STEP_NUM_TASKS"],
             LOCAL_RANK=environment["SLURM_LOCALID"],
-            LOCAL_WORLD_SIZE=str(len(environment["SLURM_GTIDS"].split(","))),
+            LOCAL_WORLD_SIZE=str(tasks_here),
         )
+        if "OMP_NUM_THREADS" not in environment:  # Accelerate would share out the whole node's cores
+            threads = max(1, int(environment["SLURM_CPUS_ON_NODE"]) // tasks_here)
+            environment["OMP_NUM_THREADS"] = str(threads)
+            torch.set_num_threads(threads)
 
 
 def _launched_with(backend: str) -> bool:
