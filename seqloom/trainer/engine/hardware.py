@@ -21,7 +21,7 @@ _STAGES = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3}  # cheapest first
 _USABLE_SHARE = 0.8  # the rest is for the loss's chunks, communication buffers and fragmentation
 _CPU_ACTIVATION_BYTES = 768 * 2**20  # a larger pass is no faster on a CPU
 _LEAST_MICRO_TOKENS = 1024
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
 @dataclass(frozen=True)
@@ -85,12 +85,16 @@ def use_repeatable_kernels() -> None:
     torch.use_deterministic_algorithms(True)
 
 
-def keep_freed_memory() -> None:
-    """glibc would hand large blocks back after each pass, only to fault them in again in the next."""
+def keep_freed_memory(keep: bool) -> None:
+    """Whether glibc keeps large blocks for the next pass, or hands them back to be faulted in again.
+
+    Keeping them is faster, but ZeRO's passing buffers then fragment the heap by as much as it saves.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_MAX, 0 if keep else 2**16)
+        mallopt(_M_MMAP_THRESHOLD, 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**25)
 
 
 def _strategies(asked: HardwareConfig) -> list[str]:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -67,6 +68,10 @@ class Ranks(Channel):
         if state.num_processes != (launched := int(os.environ.get("WORLD_SIZE", 1))):
             raise SeqloomError(f"the launcher started {launched} processes, but {state.num_processes} joined")
         super().__init__(state.process_index, state.num_processes)
+        if self.count > 1:
+            # gloo's threads need the GIL to free their last tensors, and abort if Python has begun to shut down.
+            atexit.unregister(time.sleep)
+            atexit.register(time.sleep, 0.5)
 
     def add_up(self, tensor: Tensor) -> Tensor:
         """Sum a tensor on `device` over the ranks, in place."""

@@ -64,6 +64,7 @@ class Engine:
         self.ranks, self.config, self.hardware, self._vocab_size = ranks, config, hardware, vocab_size
         if hardware.settings.deterministic:
             use_repeatable_kernels()
+        keep_freed_memory(False)  # what building needs is not needed again
         self.strategy: Strategy
         if hardware.zero_stage:
             self.strategy = Zero(self._build, weights, hardware, parameter_count(config), ranks, until_done)
@@ -76,7 +77,7 @@ class Engine:
         hidden = [f"{name}.weight" for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
         self.optimizer = Optimizer(self.strategy.shards, hidden, config.train, ranks, hardware.dtype)
         self.loss_scale = LossScale() if hardware.dtype == torch.float16 else None
-        keep_freed_memory()  # only now, so that what building needed has gone back
+        keep_freed_memory(not hardware.zero_stage)
 
     def step(self, step: int, update: Update, stop: bool = False) -> Outcome:
         """Learn from one update. If its gradient is not finite, every rank skips it."""
