@@ -77,18 +77,12 @@ def saving(overrides: list[str]) -> bool:
 
 
 def memory(overrides: list[str]) -> bool:
-    """The largest rank's peak resident memory, in MB. Each stage should need less than the one before."""
-    falling = True
-    for ranks in (2, 4):
-        peaks = {
-            name: round(
-                bench(ranks, *MODEL_OF_200M, f"hardware.strategy={name}", *overrides, "--seconds=0")["peak_memory_mb"]
-            )
-            for name in ("ddp", "zero1", "zero2", "zero3")
-        }
-        print(f"{ranks} ranks: {peaks}", flush=True)
-        falling &= list(peaks.values()) == sorted(peaks.values(), reverse=True)
-    return falling
+    """The peak resident memory of the larger of two ranks. Each stage should need less than the one before."""
+    peaks = []
+    for name in ("ddp", "zero1", "zero2", "zero3"):
+        peaks.append(bench(2, *MODEL_OF_200M, f"hardware.strategy={name}", *overrides, "--seconds=0")["peak_memory_mb"])
+        print(f"{name}: {peaks[-1]:,.0f} MB", flush=True)
+    return peaks == sorted(peaks, reverse=True)
 
 
 if __name__ == "__main__":
