@@ -1,6 +1,39 @@
+"""Messages and progress on standard error, which leaves standard output to results."""
+
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+_SECONDS_BETWEEN_LINES = 10
 
 
 def say(message: str) -> None:
-    """Tell the user something on standard error, which leaves standard output to results."""
     print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def counting(what: str, unit: str, total: int | None = None, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and a line now and then in a log. Yields the function that adds to the count."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    count = "{task.completed:,.0f}" + (f" of {total:,}" if total else "") + f" {unit}"
+    columns = TextColumn(what), BarColumn(), TextColumn(count), TimeRemainingColumn()
+    bar = Progress(
+        *columns, console=Console(stderr=True), disable=not sys.stderr.isatty(), transient=True, redirect_stdout=False
+    )
+    task, said = bar.add_task(what, total=total, completed=done), monotonic()
+
+    def advance(more: int) -> None:
+        nonlocal said
+        bar.advance(task, more)
+        if bar.disable and monotonic() - said > _SECONDS_BETWEEN_LINES:
+            say(f"{what}: {count.format(task=bar.tasks[0])}")
+            said = monotonic()
+
+    if bar.disable:  # stopping a disabled bar would print a blank line
+        yield advance
+    else:
+        with bar:
+            yield advance

@@ -11,7 +11,7 @@ from uuid import uuid4
 
 from seqloom.errors import NewerFormat, SeqloomError
 
-FORMAT = 1
+FORMAT = 2
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from itertools import islice
 import pytest
 from support import files, train, write_corpus
 
-from seqloom.data.synthetic import SyntheticCorpus
+from seqloom.data.sources.synthetic import SyntheticCorpus
 
 
 def pytest_configure(config):

@@ -9,13 +9,16 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import seqloom
 from seqloom.batch import EOS, UNK
-from seqloom.config import ModelConfig
+from seqloom.config import ModelConfig, load_config
+from seqloom.data.prepare import prepare
+from seqloom.data.survey import survey
 from seqloom.model.transformer import Transformer
 
 ROOT = Path(__file__).parents[1]
@@ -57,6 +60,17 @@ def write_corpus(stem, pairs):
     for path, lines in zip(paths, zip(*pairs, strict=True), strict=True):
         path.write_bytes("".join(f"{line}\n" for line in lines).encode())
     return paths
+
+
+def prepared(folder, data, *overrides):
+    """`data` holds the keys of that section."""
+    config = load_config({"preset": "tiny", "out": folder, "data": data}, overrides)
+    return prepare(survey(config.data, config.cache), config.data, config.cache)
+
+
+def texts_of(pairs, vocabulary):
+    ids = [part.tolist() for part in np.split(pairs.tokens, np.cumsum(pairs.lengths)[:-1])]
+    return list(zip(map(vocabulary.source.decode, ids[::2]), map(vocabulary.target.decode, ids[1::2]), strict=True))
 
 
 def files(split, source, target):

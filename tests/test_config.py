@@ -50,6 +50,14 @@ def test_setting_the_corpus_replaces_a_presets(overrides):
     assert (data.train.source.name, data.train.target.name, data.valid) == ("a", "b", None)
 
 
+def test_an_override_reaches_one_corpus_of_a_list_or_replaces_them_all(tmp_path):
+    text = "data: {train: [{source: a, target: b}, {name: web, path: c, source: 0, target: de}]}"
+    config = from_text(tmp_path, text, "data.train.1.weight=3", "data.train.web.prefix=<web>")
+    assert [(each.weight, each.prefix) for each in config.data.train] == [(3, ""), (None, "<web>")]
+    assert from_text(tmp_path, dump_config(config)) == config
+    assert from_text(tmp_path, text, "data.train.source=x", "data.train.target=y").data.train.source.name == "x"
+
+
 @pytest.mark.parametrize("preset", presets())
 def test_a_dumped_config_loads_back(tmp_path, preset):
     config = load_config(preset, ["wandb.name='null'", "train.from=x"])
@@ -72,6 +80,15 @@ def test_a_dumped_config_loads_back(tmp_path, preset):
         ("hardware.micro_tokens=lots", "hardware.micro_tokens: should be a valid number"),
         ("model.norm=mid", "model.norm: should be 'pre', 'post' or 'sandwich', not 'mid'"),
         ("train={lr: 1, lr_factor: 1}", "set exactly one of lr and lr_factor"),
+        ("data.train={path: a, source: 0, target: 0}", "source and target are the same column"),
+        ("data.train={source: a, target: b, header: true}", "data.train.header: unknown key for this kind of corpus"),
+        ("data.train=[{source: a, target: b}, {source: a, target: b, wieght: 2}]", "data.train.2.wieght: unknown key"),
+        ("data.train=[{source: a, target: b, weight: 0}]", "data.train.1.weight: should be greater than 0"),
+        ("data.train={source: a, target: b, encoding: ansi}", "'ansi' is not an encoding"),
+        ("data.valid=[{source: a, target: b, name: x}, {source: c, target: d, name: x}]", "two corpora are named x"),
+        ("data={stream: true, deduplicate: true}", "deduplicate needs the whole corpus"),
+        ("data={stream: true, temperature: 5}", "give each a weight"),
+        ("data.symbols=[</s>]", "'</s>' cannot be reserved"),
         ("train.steps", "not of the form key=value"),
     ],
 )

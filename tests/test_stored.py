@@ -20,7 +20,11 @@ def test_a_stored_run_translates_and_resumes(folder, tmp_path, monkeypatch):
     for path in ("run/model", "run/checkpoints/step-000060"):
         translator = seqloom.load(path)
         assert translator.translate(sides[0]) == expected["translations"]
-        loss = translator.model(Batch.from_lists(*map(translator.tokenizer.encode, sides)))
+        loss = translator.model(
+            Batch.from_lists(
+                translator.vocabulary.source.encode(sides[0]), translator.vocabulary.target.encode(sides[1])
+            )
+        )
         assert loss.item() == pytest.approx(expected["loss"], rel=1e-4)
     out = seqloom.train("run/config.yaml", "train.steps=64", "train.log_every=1")
     assert [row["train/loss"] for row in metrics(out)[-4:]] == pytest.approx(expected["next losses"], rel=1e-4)

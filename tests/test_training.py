@@ -97,7 +97,7 @@ def test_the_seed_changes_the_run(tmp_path, corpus):
 def test_validation_loss_is_the_plain_log_likelihood_per_token(tmp_path, corpus, pairs):
     out = train(tmp_path, *corpus, "train.steps=5")
     translator = seqloom.load(out)
-    batch = Batch.from_lists(*(translator.tokenizer.encode(side) for side in zip(*pairs[600:611], strict=True)))
+    batch = Batch.from_lists(*(translator.vocabulary.target.encode(side) for side in zip(*pairs[600:611], strict=True)))
     logits = translator.model.states(batch) @ translator.model.output_weight.T
     expected = torch.nn.functional.cross_entropy(logits, batch.labels).item()
     assert metrics(out)[-1]["valid/nll"] == pytest.approx(expected, rel=1e-5)

@@ -44,7 +44,7 @@ def test_one_line_comes_out_for_each_line_in(trained, translator, tmp_path):
 
 def test_a_model_that_spells_a_line_break_cannot_misalign_the_output(trained, capsys):
     translator = seqloom.load(trained)
-    line_feed = translator.tokenizer.encode(["\n"])[0][-2]
+    line_feed = translator.vocabulary.target.encode(["\n"])[0][-2]
     with torch.no_grad():
         translator.model.decoder.norm.weight.zero_()
         translator.model.decoder.norm.bias.fill_(1)
@@ -56,7 +56,7 @@ def test_a_model_that_spells_a_line_break_cannot_misalign_the_output(trained, ca
 def test_a_2000_token_line_is_translated_whole_and_reported(translator, pairs, capsys):
     sentences = [f"{source}." for source, _ in pairs[:330]]
     line = " ".join(sentences)
-    assert len(translator.tokenizer.encode([line])[0]) > 2000
+    assert len(translator.vocabulary.target.encode([line])[0]) > 2000
     expected = join_parts(translator.translate(sentences))
     capsys.readouterr()
     assert translator.translate(["ten", line, ""])[1:] == [expected, ""]
@@ -68,9 +68,9 @@ def test_splitting_loses_no_text_and_respects_the_limit(translator):
     for _ in range(60):
         alphabet = random.sample(["one ", "two, ", "3.5", ". ", "。", "，", "一", "😀", "x", "?” ", " "], 3)
         line, limit = "".join(random.choices(alphabet, k=200)), random.randint(6, 40)
-        parts = split_line(line, translator.tokenizer, limit)
+        parts = split_line(line, translator.vocabulary.target, limit)
         assert "".join(parts).replace(" ", "") == line.replace(" ", "")
-        assert all(1 < len(ids) <= limit for ids in translator.tokenizer.encode(parts))
+        assert all(1 < len(ids) <= limit for ids in translator.vocabulary.target.encode(parts))
 
 
 def test_parts_are_joined_as_their_script_is_written():

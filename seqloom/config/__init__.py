@@ -1,16 +1,8 @@
-"""What a run is (`schema`), and how presets, YAML files and overrides become one (`loading`)."""
+"""What a run is (`schema`, `data`), and how presets, YAML files and overrides become one (`loading`)."""
 
-from seqloom.config.loading import ConfigSource, check, dump_config, load_config
-from seqloom.config.schema import (
-    DataConfig,
-    HardwareConfig,
-    ModelConfig,
-    RunConfig,
-    SearchConfig,
-    TextFiles,
-    TrainConfig,
-    WandbConfig,
-)
+from seqloom.config.data import DataConfig
+from seqloom.config.loading import ConfigSource, check, dump_config, load_config, stored_config
+from seqloom.config.schema import HardwareConfig, ModelConfig, RunConfig, SearchConfig, TrainConfig, WandbConfig
 
 __all__ = [
     "ConfigSource",
@@ -19,10 +11,10 @@ __all__ = [
     "ModelConfig",
     "RunConfig",
     "SearchConfig",
-    "TextFiles",
     "TrainConfig",
     "WandbConfig",
     "check",
     "dump_config",
     "load_config",
+    "stored_config",
 ]

@@ -9,7 +9,8 @@ from typing import Any, TypeVar, get_args
 import yaml
 from pydantic import ValidationError
 
-from seqloom.config.schema import RunConfig, Section
+from seqloom.config.kinds import Section
+from seqloom.config.schema import RunConfig
 from seqloom.errors import SeqloomError
 
 ConfigSource = str | Path | Mapping[str, Any] | RunConfig
@@ -18,6 +19,8 @@ S = TypeVar("S", bound=Section)
 _NULL = re.compile(r"^(?:~|null|)$")
 # Two ways to say one thing: the later layer's way holds.
 _RIVALS = {"lr": "lr_factor", "lr_factor": "lr"}
+# What runs did before a key existed, where its default now does otherwise.
+_BEFORE_THE_KEY = {"data": {"max_ratio": None}}
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -57,6 +60,11 @@ def check(kind: type[S], settings: Mapping[str, Any]) -> S:
         return kind.model_validate(settings)
     except ValidationError as error:
         raise SeqloomError(_explain(error, _known_keys(kind))) from None
+
+
+def stored_config(settings: dict[str, Any]) -> RunConfig:
+    """The settings that a run recorded, in this release or an earlier one."""
+    return check(RunConfig, _merge(_BEFORE_THE_KEY, settings))
 
 
 def dump_config(config: RunConfig) -> str:
@@ -108,24 +116,35 @@ def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
     merged = {key: value for key, value in base.items() if layer.get(_RIVALS.get(key, "")) is None}
     for key, value in layer.items():
         below = merged.get(key)
-        if isinstance(value, Mapping):
-            value = _merge(below if isinstance(below, Mapping) else {}, value)
+        if isinstance(value, Mapping) and isinstance(below, list):
+            value = _merge_corpora(below, value)
+        elif isinstance(value, Mapping):
+            whole_corpus = {"source", "target"} <= value.keys()
+            value = _merge(below if isinstance(below, Mapping) and not whole_corpus else {}, value)
         merged[key] = value
     return merged
+
+
+def _merge_corpora(corpora: list[Any], layer: Mapping[str, Any]) -> Any:
+    """`data.train.news.weight=2` changes the corpus of that name or number. Anything else replaces the list."""
+    if not all(isinstance(each, Mapping) for each in (*corpora, *layer.values())):
+        return dict(layer)
+    named = {corpus.get("name") or str(number): corpus for number, corpus in enumerate(corpora, 1)}
+    return _merge(named, layer)
 
 
 def _explain(error: ValidationError, known: list[str]) -> str:
     problems: dict[str, str] = {}
     for problem in error.errors():
-        key = ".".join(map(str, problem["loc"]))
+        key = ".".join(str(part + 1) if isinstance(part, int) else part for part in problem["loc"])
         if problem["type"] == "extra_forbidden":
-            problems[key] = f"unknown key{_suggestion(key, known)}"
+            problems[key] = f"unknown key{_suggestion(_unnumbered(key), known)}"
         elif problem["type"] == "missing":
             problems[key] = "is missing"
         elif problem["type"] == "value_error":
             problems[key] = problem["msg"].removeprefix("Value error, ")
         else:
-            while key not in known and "." in key:  # drop the name of a union's member
+            while _unnumbered(key) not in known and "." in key:  # drop the name of a union's member
                 key = key.rpartition(".")[0]
             wanted = "should hold keys and values" if problem["type"] == "model_type" else problem["msg"]
             problems.setdefault(key, f"{wanted.removeprefix('Input ')}, not {problem['input']!r}")
@@ -139,10 +158,16 @@ def _known_keys(kind: type[Section]) -> list[str]:
         for member in (field.annotation, *get_args(field.annotation)):
             if isinstance(member, type) and issubclass(member, Section):
                 keys += [f"{key}.{inner}" for inner in _known_keys(member)]
-    return keys
+    return list(dict.fromkeys(keys))
+
+
+def _unnumbered(key: str) -> str:
+    return re.sub(r"\.\d+", "", key)
 
 
 def _suggestion(key: str, known: list[str]) -> str:
+    if key in known:
+        return " for this kind of corpus; a table has a `path`, and a Hugging Face data set a `dataset`"
     misplaced = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
     near = get_close_matches(key, misplaced or known, n=1, cutoff=0 if misplaced else 0.6)
     return f"; did you mean {near[0]}?" if near else ""

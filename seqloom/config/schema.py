@@ -3,47 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    TypeAdapter,
-    ValidatorFunctionWrapHandler,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
-# Through float, so that `1e5` is a count too; a fraction is still refused.
-Count = Annotated[int, Field(gt=0), BeforeValidator(TypeAdapter(float).validate_python)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class TextFiles(Section):
-    source: Location
-    target: Location
-
-
-class DataConfig(Section):
-    train: TextFiles | Literal["synthetic"] | None = None
-    valid: TextFiles | None = None
-    vocab_size: Annotated[Count, Field(ge=300)] = 8000  # 260 pieces are bytes and special symbols
-    max_length: Annotated[Count, Field(ge=2)] = 256
-
-    @field_validator("train", mode="wrap")
-    @classmethod
-    def _files_unless_synthetic(cls, value: Any, _: ValidatorFunctionWrapHandler) -> Any:
-        # A union would report the errors of each of its members.
-        return value if value in (None, "synthetic") else TextFiles.model_validate(value)
+from seqloom.config.data import DataConfig
+from seqloom.config.kinds import Count, Fraction, Location, Section
 
 
 class ModelConfig(Section):
@@ -142,6 +105,7 @@ class SearchConfig(Section):
     beam: Count = 5
     length_penalty: NonNegativeFloat = 1.0
     batch_tokens: Count = 8192
+    prefix: str = ""
 
 
 class RunConfig(Section):
@@ -152,6 +116,14 @@ class RunConfig(Section):
     train: TrainConfig = TrainConfig()
     hardware: HardwareConfig = HardwareConfig()
     wandb: WandbConfig = WandbConfig()
+
+    @property
+    def cache(self) -> Path:
+        return self.data.cache or self.out / "cache"
+
+    def with_settings(self, section: str, **values: Any) -> Self:
+        """A copy with some keys of one section changed, unchecked."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)

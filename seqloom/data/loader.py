@@ -1,13 +1,12 @@
-"""Reads one share of each update from the store, ahead of the training thread."""
+"""Reads one share of each update, ahead of the training thread."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
 from seqloom.batch import Batch
-from seqloom.data.plan import micro_batches, updates
-from seqloom.data.store import Store
+from seqloom.data.plan import Position, Window, micro_batches, updates
 
 T = TypeVar("T")
 
@@ -19,20 +18,18 @@ class Update:
     batches: dict[int, Batch]  # this share's micro-batches, by their index in the whole update
     tokens: int  # real target tokens, over all shares
     source_tokens: int
-    cursor: int  # pairs read since the run began, this update's included: the whole data position
+    position: Position  # after this update
 
 
 def load_updates(
-    store: Store, *, batch_tokens: int, micro_tokens: int, seed: int, cursor: int, share: int, shares: int
+    windows: Iterable[Window], *, batch_tokens: int, micro_tokens: int, share: int, shares: int
 ) -> Iterator[Update]:
-    for pairs in updates(store, batch_tokens, seed, cursor):
-        cursor += len(pairs)
-        lengths = store.lengths(pairs)
-        parts = micro_batches(lengths, shares, micro_tokens)
+    for update in updates(windows, batch_tokens):
+        parts = micro_batches(update.lengths, shares, micro_tokens)
         mine = range(share, len(parts), shares)
-        source_tokens, tokens = lengths.sum(0).tolist()
-        batches = {index: store.batch(pairs[parts[index]], _TOKEN_MULTIPLE) for index in mine}
-        yield Update(batches, tokens, source_tokens, cursor)
+        batches = {index: update.pairs.batch(update.rows[parts[index]], _TOKEN_MULTIPLE) for index in mine}
+        source, target = update.lengths.T
+        yield Update(batches, int(target.sum()), int(source.sum()), update.end)
 
 
 def prefetch(endless: Iterator[T]) -> Generator[T, None, None]:

@@ -1,49 +1,179 @@
-"""Builds a corpus's tokenizer and store once, and finds them again by content and settings."""
+"""Makes the tokenizer and the store once, and finds them again by content and settings."""
 
-import hashlib
 from collections import Counter
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from time import monotonic
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from seqloom.batch import UNK
 from seqloom.config import DataConfig
-from seqloom.console import say
-from seqloom.data.sources import Pair
-from seqloom.data.store import Store, encode_pairs, write_store
+from seqloom.console import counting, say
+from seqloom.data.cache import entry, making
+from seqloom.data.duplicates import find_repeats
+from seqloom.data.encode import Encoded, Encoder, check_losses, on_all_cores
+from seqloom.data.pairs import Lengths
+from seqloom.data.plan import TrainingData, quotas_of
+from seqloom.data.sampling import Sampled
+from seqloom.data.sources import Chunk, in_chunks
+from seqloom.data.sources.corpus import CHUNK_PAIRS
+from seqloom.data.store import SUMMARY, Store, StoreWriter, Tally, read_tallies
+from seqloom.data.stream import Stream
 from seqloom.data.survey import Survey
-from seqloom.data.tokenizer import Tokenizer
+from seqloom.data.tokenizer import TOKENIZER, Tokenizer, Vocabulary, prefixed
+from seqloom.errors import SeqloomError
 from seqloom.files import atomically
 
-_CACHE_VERSION = 1  # raise it when the same text and settings would be prepared differently
+COMMIT_SECONDS = 1.0
 
 
-def prepare_tokenizer(survey: Survey, config: DataConfig, cache: Path) -> Tokenizer:
-    path = cache / f"tokenizer-{_key(survey, config.vocab_size)}.model"
-    if not path.exists():
-        say(f"Training the tokenizer on {len(survey.sample):,} pairs")
-        with atomically(path) as scratch:
-            scratch.write_bytes(Tokenizer.train(list(chain(*survey.sample)), config.vocab_size).proto)
+@dataclass(frozen=True)
+class Prepared:
+    vocabulary: Vocabulary
+    data: TrainingData
+    store: Store | None
+    tallies: list[Tally]  # of a stream, those of its sample
+
+
+def prepare(survey: Survey, config: DataConfig, cache: Path, vocabulary: Vocabulary | None = None) -> Prepared:
+    """`vocabulary` is that of the checkpoint that training goes on from."""
+    survey.keep()
+    vocabulary = vocabulary or prepare_vocabulary(survey, config, cache)
+    encoders = [
+        Encoder(vocabulary, config.max_length, corpus.prefix, config.ratio_limit, found.usual_ratio, survey.held_out)
+        for corpus, found in zip(survey.corpora, survey.found, strict=True)
+    ]
+    data: TrainingData
+    if config.stream:
+        store, (data, tallies) = None, _open_stream(survey, config, encoders)
+    else:
+        data = store = _prepare_store(survey, config, encoders, cache)
+        tallies = store.tallies
+    if config.subword_sampling:
+        data = Sampled(data, vocabulary, config.subword_sampling, config.max_length)
+    return Prepared(vocabulary, data, store, tallies)
+
+
+def prepare_vocabulary(survey: Survey, config: DataConfig, cache: Path) -> Vocabulary:
+    tokenizers = [Tokenizer.adopt(path) for path in config.tokenizer_files]
+    for path, tokenizer in zip(config.tokenizer_files, tokenizers, strict=True):
+        for symbol in config.symbols:
+            if (whole := tokenizer.id_of(symbol)) == UNK or whole not in tokenizer.encode([symbol])[0]:
+                raise SeqloomError(f"data.symbols: {path} does not keep {symbol} whole")
+    if not tokenizers:
+        groups = [["source", "target"]] if config.vocabulary == "joint" else [["source"], ["target"]]
+        tokenizers = [_train_tokenizer(survey, config, sides, cache) for sides in groups]
+    return Vocabulary(tokenizers[0], tokenizers[-1], config.prefixes)
+
+
+def shares_of(survey: Survey, config: DataConfig, sizes: Sequence[int]) -> list[float] | None:
+    """Each corpus's share of the pairs, unless they are simply read together."""
+    weights = [corpus.weight for corpus in survey.corpora]
+    if len(sizes) == 1 or not (config.temperature or any(weights)):
+        return None
+    power = 1 / config.temperature if config.temperature else 0
+    raw = [(weight or 1) * (size / max(*sizes, 1)) ** power for weight, size in zip(weights, sizes, strict=True)]
+    return [each / (sum(raw) or 1) for each in raw]
+
+
+def _train_tokenizer(survey: Survey, config: DataConfig, sides: list[str], cache: Path) -> Tokenizer:
+    """Each corpus has the share of the sample that it will have of training."""
+    sizes = [found.read for found in survey.found]
+    quotas = quotas_of(shares_of(survey, config, sizes) or sizes, sum(map(len, survey.samples)))
+    texts = [found.digest for found in survey.found]
+    settings = sides, quotas, config.prefixes, config.vocab_size, config.reserved
+    path = entry(cache, "tokenizer", texts, survey.held_out, settings) / TOKENIZER
+    with making(path) as needed:
+        if needed:
+            say(f"Training the {' and '.join(sides)} tokenizer")
+            lines = _sample_lines(survey, quotas, sides)
+            with atomically(path) as scratch:
+                scratch.write_bytes(Tokenizer.train(lines, config.vocab_size, config.reserved).proto)
     return Tokenizer.load(path)
 
 
-def prepare_store(survey: Survey, tokenizer: Tokenizer, config: DataConfig, cache: Path) -> Store:
-    folder = cache / f"store-{_key(survey, tokenizer.proto, config.max_length)}"
-    if not folder.exists():
-        say(f"Tokenizing {survey.corpus}")
-        dropped: Counter[str] = Counter()
-        chunks = encode_pairs(_without_held_out(survey, dropped), tokenizer, config.max_length, dropped)
-        write_store(folder, chunks, len(tokenizer), dropped)
-    return Store(folder)
+def _sample_lines(survey: Survey, quotas: list[int], sides: list[str]) -> Iterator[str]:
+    held_out = pa.array(survey.held_out, pa.string())
+    for corpus, sample, quota in zip(survey.corpora, survey.samples, quotas, strict=True):
+        for start in range(0, quota, CHUNK_PAIRS):
+            part = sample.take(np.arange(start, min(quota, start + CHUNK_PAIRS)) % len(sample))
+            part = part.filter(pc.invert(pc.is_in(part["source"], held_out)))
+            for side in sides:
+                yield from (prefixed(corpus.prefix * (side == "source"), line) for line in part[side].to_pylist())
 
 
-def _without_held_out(survey: Survey, dropped: Counter[str]) -> Iterator[Pair]:
-    for pair in survey.corpus:
-        if pair[0] in survey.held_out:
-            dropped["held_out"] += 1
-        else:
-            yield pair
+def _open_stream(survey: Survey, config: DataConfig, encoders: list[Encoder]) -> tuple[Stream, list[Tally]]:
+    seen, tallies = Lengths(), []
+    for encoder, sample, found in zip(encoders, survey.samples, survey.found, strict=True):
+        encoded = encoder(sample["source"].to_pylist(), sample["target"].to_pylist())
+        seen |= encoded.pairs.seen
+        dropped = Counter({reason: len(rows) for reason, rows in encoded.dropped.items()})
+        tallies.append(Tally(len(encoded.pairs), dict(dropped + Counter(empty=found.blank))))
+    _check(survey, tallies)
+    return Stream(survey.corpora, encoders, shares_of(survey, config, [1] * len(encoders)), seen), tallies
 
 
-def _key(survey: Survey, *settings: object) -> str:
-    identity = _CACHE_VERSION, survey.digests["data.train"], sorted(survey.held_out), settings
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+def _prepare_store(survey: Survey, config: DataConfig, encoders: list[Encoder], cache: Path) -> Store:
+    texts = [(found.digest, found.layout) for found in survey.found]
+    filters = [(each.prefix, each.max_length, each.max_ratio, each.usual_ratio) for each in encoders]
+    vocabulary = encoders[0].vocabulary
+    folder = entry(cache, "store", texts, filters, survey.held_out, config.deduplicate, vocabulary.files)
+    with making(folder / SUMMARY) as needed:
+        if needed:
+            pieces = max(len(vocabulary.source), len(vocabulary.target))
+            with StoreWriter(folder, len(encoders), pieces) as writer:
+                _fill(writer, survey, encoders, config.deduplicate)
+    tallies = read_tallies(folder)
+    _check(survey, tallies)
+    return Store(folder, shares_of(survey, config, [tally.kept for tally in tallies]))
+
+
+def _check(survey: Survey, tallies: list[Tally]) -> None:
+    for corpus, found, tally in zip(survey.corpora, survey.found, tallies, strict=True):
+        check_losses(f"{corpus.key}: {corpus}", tally.kept, tally.dropped, tally.places(found.shards))
+
+
+def _fill(writer: StoreWriter, survey: Survey, encoders: list[Encoder], deduplicate: bool) -> None:
+    total = sum(found.read for found in survey.found)
+    repeated = find_repeats(survey.corpora, total, writer.folder / "repeated.bin") if deduplicate else None
+    start = writer.place or [0, 0, 0, 0]
+    if writer.place:
+        say(f"Going on with {writer.folder} after {start[-1]:,} pairs")
+
+    def encode(item: tuple[list[int], Chunk]) -> tuple[list[int], Chunk, Encoded]:
+        (corpus, *_, read), chunk = item
+        repeats = None if repeated is None else repeated[read - len(chunk) : read]
+        return *item, encoders[corpus](chunk.sources, chunk.targets, repeats)
+
+    with counting("Tokenizing", "pairs", total, start[-1]) as advance:
+        committed = monotonic()
+        for place, chunk, encoded in on_all_cores(encode, _chunks_after(survey, *start)):
+            corpus, shard, *_ = place
+            writer.add(corpus, encoded.pairs)
+            for reason, rows in encoded.dropped.items():
+                writer.tallies[corpus].drop(reason, shard, [chunk.lines[row] for row in rows])
+            if monotonic() - committed >= COMMIT_SECONDS:
+                survey.check_unchanged()
+                writer.commit(place)
+                committed = monotonic()
+            advance(len(chunk))
+    survey.check_unchanged()
+    writer.finish()
+
+
+def _chunks_after(
+    survey: Survey, first_corpus: int, first_shard: int, first_row: int, read: int
+) -> Iterator[tuple[list[int], Chunk]]:
+    """Each with the place after it: the corpus, the shard, the rows of that shard, and the rows of all."""
+    for corpus, source in enumerate(survey.corpora):
+        for shard, part in enumerate(source.shards):
+            if (corpus, shard) >= (first_corpus, first_shard):
+                row = first_row if (corpus, shard) == (first_corpus, first_shard) else 0
+                for chunk in in_chunks(islice(part.rows(), row, None)):
+                    row, read = row + len(chunk), read + len(chunk)
+                    yield [corpus, shard, row, read], chunk

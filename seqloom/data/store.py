@@ -1,104 +1,117 @@
-"""The tokenized corpus on disk: written in one streaming pass, then memory-mapped.
+"""The tokenized corpora on disk, one after another: the three arrays of `Pairs`, memory-mapped."""
 
-`tokens.bin` holds source 0, target 0, source 1, and so on, each with its EOS. `bounds.bin` holds where each
-starts, and where the last ends. Any set of pairs is thus one indexing operation away.
-"""
-
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
-from itertools import chain, islice
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
-from seqloom.batch import Batch, Ints, positions_in
-from seqloom.data.sources import Pair
-from seqloom.data.tokenizer import Tokenizer
-from seqloom.errors import SeqloomError
-from seqloom.files import atomically, read_json, write_json
+from seqloom.data.pairs import Lengths, Pairs
+from seqloom.data.plan import Position, Window, mixed, shuffled
+from seqloom.files import read_json, write_json
 
-_CHUNK_PAIRS = 10_000
-
-EncodedPair = tuple[list[int], list[int]]
+SUMMARY = "store.json"
+_PROGRESS = "progress.json"
+_EXAMPLES = 5
 
 
-@dataclass(frozen=True)
-class Lengths:
-    """What a corpus shows of sentence lengths, in tokens with EOS."""
+@dataclass
+class Tally:
+    """What became of one corpus's pairs."""
 
-    longest_source: int = 0
-    target_slack: int = 0  # the most by which a target exceeds twice its source
+    kept: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    examples: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # shard and line
 
-    def __or__(self, other: "Lengths") -> "Lengths":
-        return Lengths(max(self.longest_source, other.longest_source), max(self.target_slack, other.target_slack))
+    def drop(self, reason: str, shard: int, lines: Sequence[int]) -> None:
+        self.dropped[reason] = self.dropped.get(reason, 0) + len(lines)
+        examples = self.examples.setdefault(reason, [])
+        examples += [(shard, line) for line in lines[: _EXAMPLES - len(examples)]]
+
+    def places(self, shards: Sequence[str]) -> dict[str, list[str]]:
+        return {
+            reason: [f"{shards[shard]}, line {line}" for shard, line in found]
+            for reason, found in self.examples.items()
+        }
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        summary = read_json(folder / "store.json")
-        self.dropped: dict[str, int] = summary["dropped"]
-        self.seen = Lengths(**summary["seen"])
-        self._tokens = np.memmap(folder / "tokens.bin", summary["dtype"], mode="r")
-        self._bounds = np.memmap(folder / "bounds.bin", np.int64, mode="r")
+    """With `shares`, each corpus gives that share of the pairs. Without, an epoch has every pair once."""
 
-    def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
-        return Store, (self.folder,)  # another process maps the files instead of receiving a copy
+    def __init__(self, folder: Path, shares: Sequence[float] | None = None) -> None:
+        self.folder, self.shares = folder, shares
+        summary = read_json(folder / SUMMARY)
+        self.tallies, self.seen = read_tallies(folder), Lengths(**summary["seen"])
+        tokens, starts, lengths = (
+            np.memmap(folder / name, dtype, mode="r").view(np.ndarray) for name, dtype in _arrays(summary["dtype"])
+        )
+        self.pairs = Pairs(tokens, starts, lengths.reshape(-1, 2))
+
+    def __reduce__(self) -> tuple[type["Store"], tuple[Path, Sequence[float] | None]]:
+        return Store, (self.folder, self.shares)  # another process maps the files instead of receiving a copy
 
     def __len__(self) -> int:
-        return len(self._bounds) // 2
+        return len(self.pairs)
 
-    def lengths(self, pairs: Ints) -> Ints:
-        """[pairs] -> [pairs, 2]: source and target tokens."""
-        return np.diff(self._bounds[2 * pairs[:, None] + np.arange(3)])
+    def windows(self, seed: int, position: Position) -> Iterator[Window]:
+        sizes, cursor = [tally.kept for tally in self.tallies], position.cursor
+        for rows in mixed(sizes, self.shares, seed, cursor) if self.shares else shuffled(len(self), [seed], cursor):
+            yield Window.of(self.pairs, rows, cursor)
+            cursor += len(rows)
 
-    def batch(self, pairs: Ints, multiple: int) -> Batch:
-        return Batch.of(self._sentences(2 * pairs), self._sentences(2 * pairs + 1), multiple)
-
-    def _sentences(self, indices: Ints) -> tuple[Ints, Ints]:
-        starts = self._bounds[indices]
-        lengths = self._bounds[indices + 1] - starts
-        return self._tokens[np.repeat(starts, lengths) + positions_in(lengths)].astype(np.int64), lengths
+    def progress(self, position: Position) -> dict[str, float]:
+        return {"train/epoch": position.cursor / len(self)}
 
 
-def encode_pairs(
-    pairs: Iterable[Pair], tokenizer: Tokenizer, max_length: int, dropped: Counter[str]
-) -> Iterator[list[EncodedPair]]:
-    """Chunks of the pairs that a model can learn from. The others are counted in `dropped`."""
-    pairs = iter(pairs)
-    while chunk := list(islice(pairs, _CHUNK_PAIRS)):
-        ids = tokenizer.encode(list(chain.from_iterable(chunk)))
-        kept = []
-        for source, target in zip(ids[::2], ids[1::2], strict=True):
-            if len(source) == 1 or len(target) == 1:
-                dropped["empty"] += 1
-            elif len(source) > max_length or len(target) > max_length:
-                dropped["too_long"] += 1
-            else:
-                kept.append((source, target))
-        if kept:
-            yield kept
+class StoreWriter:
+    """Appends pairs. After an interruption, a new one goes on from the last `commit`."""
+
+    def __init__(self, folder: Path, corpora: int, vocab_size: int) -> None:
+        self.folder, self._dtype = folder, "uint16" if vocab_size <= 2**16 else "int32"
+        done = read_json(folder / _PROGRESS) if (folder / _PROGRESS).exists() else {}
+        self.tallies = [Tally(**each) for each in done.get("tallies", ())] or [Tally() for _ in range(corpora)]
+        self.place: list[int] | None = done.get("place")  # the caller's note of how far it has come
+        self._seen, self._sizes = Lengths(**done.get("seen", {})), done.get("sizes", [0, 0, 0])
+
+    def __enter__(self) -> Self:
+        self._open = ExitStack()
+        self._files = [self._open.enter_context((self.folder / name).open("ab")) for name, _ in _arrays(self._dtype)]
+        for file, size in zip(self._files, self._sizes, strict=True):
+            file.truncate(size)
+            file.seek(size)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open.close()
+
+    def add(self, corpus: int, pairs: Pairs) -> None:
+        before = self._files[0].tell() // np.dtype(self._dtype).itemsize
+        arrays = pairs.tokens.astype(self._dtype), pairs.starts + before, pairs.lengths
+        for file, array in zip(self._files, arrays, strict=True):
+            file.write(array.tobytes())
+        self.tallies[corpus].kept += len(pairs)
+        self._seen |= pairs.seen
+
+    def commit(self, place: list[int]) -> None:
+        sizes = [file.tell() for file in self._files]
+        write_json(self.folder / _PROGRESS, self._flushed() | {"place": place, "sizes": sizes})
+
+    def finish(self) -> None:
+        write_json(self.folder / SUMMARY, self._flushed())
+
+    def _flushed(self) -> dict[str, Any]:
+        for file in self._files:
+            file.flush()
+            os.fsync(file.fileno())
+        return {"dtype": self._dtype, "tallies": [asdict(each) for each in self.tallies], "seen": asdict(self._seen)}
 
 
-def write_store(folder: Path, chunks: Iterable[list[EncodedPair]], vocab_size: int, dropped: Counter[str]) -> None:
-    """`dropped` is read once `chunks` has run out."""
-    dtype = "uint16" if vocab_size <= 2**16 else "int32"
-    kept, end, seen = 0, 0, Lengths()
-    with atomically(folder) as scratch:
-        scratch.mkdir()
-        with (scratch / "tokens.bin").open("wb") as tokens, (scratch / "bounds.bin").open("wb") as bounds:
-            bounds.write(np.int64(0).tobytes())
-            for chunk in chunks:
-                sentences = list(chain.from_iterable(chunk))
-                lengths = np.fromiter(map(len, sentences), np.int64)
-                tokens.write(np.fromiter(chain.from_iterable(sentences), dtype).tobytes())
-                bounds.write((end + np.cumsum(lengths)).tobytes())
-                kept, end = kept + len(chunk), end + lengths.sum()
-                seen |= Lengths(int(lengths[::2].max()), int((lengths[1::2] - 2 * lengths[::2]).max()))
-        if dropped["too_long"] > kept or not kept:
-            raise SeqloomError(
-                f"only {kept} pairs are fit to train on, and {dropped['too_long']} are longer than "
-                "data.max_length: raise it, or split the text into sentences"
-            )
-        write_json(scratch / "store.json", {"dtype": dtype, "dropped": dropped, "seen": asdict(seen)})
+def read_tallies(folder: Path) -> list[Tally]:
+    return [Tally(**each) for each in read_json(folder / SUMMARY)["tallies"]]
+
+
+def _arrays(token_type: str) -> list[tuple[str, str]]:
+    return [("tokens.bin", token_type), ("starts.bin", "int64"), ("lengths.bin", "int32")]

@@ -1,54 +1,195 @@
-"""A first pass over the corpus, which writes nothing: checks it, fingerprints it and samples it."""
+"""A first pass over the corpora, which writes nothing: checks them, fingerprints them and samples them."""
 
 import hashlib
-import heapq
-from collections.abc import Iterable
-from dataclasses import dataclass
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from time import time_ns
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import feather
 
 from seqloom.config import DataConfig
-from seqloom.data.sources import Pair, training_corpus, validation_corpus
+from seqloom.console import counting
+from seqloom.data.alignment import Alignment
+from seqloom.data.cache import entry, making
+from seqloom.data.encode import length_ratios
+from seqloom.data.sources import Chunk, Corpus, Pair, in_chunks, open_corpora
+from seqloom.data.tokenizer import prefixed
 from seqloom.errors import SeqloomError
+from seqloom.files import atomically, read_json, write_json
 
-_SAMPLE_PAIRS = 500_000
+_SAMPLE_PAIRS, _SAMPLE_BYTES = 500_000, 48 * 2**20  # the bytes are for all corpora together
+_HEAD_PAIRS, _HEAD_SHARDS = 2**16, 8  # all that is read of a stream before training
 _HELD_OUT_PAIRS, _HELD_OUT_SHARE = 1000, 0.05
+_MOST_VALID_PAIRS = 200_000
+_SETTLED_NS = 2 * 10**9  # a file this fresh could change again within its time stamp's tick
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    """What one corpus holds."""
+
+    digest: str  # of its text, however the files were saved
+    layout: str  # a digest of where each pair stands
+    read: int
+    blank: int  # pairs with one empty side
+    usual_ratio: float
+    shards: list[str]
+    alignment: Alignment
 
 
 @dataclass(frozen=True)
 class Survey:
-    corpus: Iterable[Pair]
-    sample: list[Pair]  # to train the tokenizer on
-    valid: list[Pair]
-    held_out: frozenset[str]  # source sentences that training must skip, in all their occurrences
-    digests: dict[str, str]  # of the text, by config key, however the files were saved
+    corpora: list[Corpus]
+    found: list[Surveyed]
+    samples: list[pa.Table]  # of each corpus, fair and in random order
+    valid: dict[str, list[Pair]]  # by name, with their prefixes
+    held_out: list[str]  # source sentences that training must skip, in all their occurrences
+    digests: dict[str, str]  # by config key
+    warnings: list[str]
+    stamps: list[object]
+    folder: Path | None  # where it may be kept
+
+    def keep(self) -> None:
+        """Spare later starts this pass, for as long as no file changes."""
+        if self.folder is None:
+            return
+        with making(self.folder / "survey.json") as needed:
+            if needed:
+                for index, sample in enumerate(self.samples):
+                    with atomically(self.folder / f"sample-{index}.arrow") as scratch:
+                        feather.write_feather(sample, scratch, compression="uncompressed")
+                fields = {name: getattr(self, name) for name in ("valid", "held_out", "digests", "warnings")}
+                write_json(self.folder / "survey.json", fields | {"found": [asdict(each) for each in self.found]})
+
+    def check_unchanged(self) -> None:
+        if _stamps(self.corpora) != self.stamps:
+            raise SeqloomError("data.train: a file changed while it was being read; start again")
 
 
-def survey(config: DataConfig) -> Survey:
-    corpus, valid_corpus = training_corpus(config), validation_corpus(config)
-    valid = [pair for pair in valid_corpus or () if any(pair)]
-    if valid_corpus and not any(map(all, valid)):
-        raise SeqloomError(f"data.valid: {valid_corpus} have no pair with text on both sides")
-    digest, sample = _digest_and_sample(corpus)
-    if not sample:
-        raise SeqloomError(f"data.train: {corpus} have no pair with text on both sides")
-    digests = {"data.train": digest, "data.valid": _digest_and_sample(valid)[0] if valid else "held out"}
-    if valid:
-        return Survey(corpus, sample, valid, frozenset(), digests)
+def survey(config: DataConfig, cache: Path) -> Survey:
+    corpora, valid_corpora = open_corpora(config)
+    every, began = [*corpora, *valid_corpora], time_ns()
+    specs = [(each.key, each.spec and each.spec.model_dump(exclude={"weight"}), each.commit) for each in every]
+    stamps, folder = _stamps(corpora), entry(cache, "survey", specs, _stamps(every), config.stream)
+    if (folder / "survey.json").exists():
+        return _load(folder, corpora, stamps)
 
-    by_source = dict(sample)
-    if len(by_source) < 2:
-        raise SeqloomError("data.train has too few different sentences to hold some out: set data.valid")
-    valid = list(by_source.items())[: min(_HELD_OUT_PAIRS, max(1, int(len(by_source) * _HELD_OUT_SHARE)))]
-    held_out = frozenset(source for source, _ in valid)
-    return Survey(corpus, [pair for pair in sample if pair[0] not in held_out], valid, held_out, digests)
+    checked = [_read_validation(corpus) for corpus in valid_corpora]
+    with counting("Reading", "pairs") as advance:
+        read = [_read(corpus, _chunks(corpus, config.stream), len(corpora), advance) for corpus in corpora]
+    found, samples = [each for each, _ in read], [sample for _, sample in read]
+    sets = dict(zip(valid_corpora, (pairs for _, pairs in checked), strict=True)) or _hold_out(corpora, samples)
+    held_out = [] if valid_corpora else sorted({source for pairs in sets.values() for source, _ in pairs})
+    valid = {each.name: [(prefixed(each.prefix, a), b) for a, b in pairs] for each, pairs in sets.items()}
+
+    digests = {"data.train": _joined([each.digest for each in found]), "data.valid": "held out"}
+    if config.stream:
+        sizes = [(each.commit, [path.stat().st_size for path in each.files]) for each in corpora]
+        digests["data.train"] = _joined(["stream", digests["data.train"], json.dumps(sizes)])
+    if checked:
+        digests["data.valid"] = _joined([each.digest for each, _ in checked])
+    alignments = [each.alignment for each in (*found, *(each for each, _ in checked))]
+    warnings = [
+        f"{each.key}: {text}" for each, sides in zip(every, alignments, strict=True) for text in sides.warnings()
+    ]
+    settled = all(began - path.stat().st_ctime_ns > _SETTLED_NS for each in every for path in each.files)
+    return Survey(corpora, found, samples, valid, held_out, digests, warnings, stamps, folder if settled else None)
 
 
-def _digest_and_sample(corpus: Iterable[Pair]) -> tuple[str, list[Pair]]:
+def _stamps(corpora: list[Corpus]) -> list[object]:
+    """Any write moves a file's ctime, and unlike its mtime, no program can set that back."""
+    files = ((str(path), path.stat()) for corpus in corpora for path in corpus.files)
+    return [(name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files]
+
+
+def _load(folder: Path, corpora: list[Corpus], stamps: list[object]) -> Survey:
+    kept = read_json(folder / "survey.json")
+    found = [Surveyed(**each | {"alignment": Alignment(**each["alignment"])}) for each in kept.pop("found")]
+    samples = [feather.read_table(folder / f"sample-{index}.arrow", memory_map=True) for index in range(len(found))]
+    valid = {name: [(source, target) for source, target in pairs] for name, pairs in kept.pop("valid").items()}
+    return Survey(corpora, found, samples, valid, **kept, stamps=stamps, folder=folder)
+
+
+def _chunks(corpus: Corpus, heads_only: bool = False) -> Iterator[tuple[str, Chunk]]:
+    shards = corpus.shards[:: -(-len(corpus.shards) // _HEAD_SHARDS)] if heads_only else corpus.shards
+    for shard in shards:
+        rows = islice(shard.rows(), _HEAD_PAIRS // len(shards) if heads_only else None)
+        yield from ((shard.name, chunk) for chunk in in_chunks(rows))
+
+
+def _read(
+    corpus: Corpus, chunks: Iterable[tuple[str, Chunk]], among: int, advance: Callable[[int], None]
+) -> tuple[Surveyed, pa.Table]:
+    text, layout, alignment = hashlib.sha256(), hashlib.sha256(), Alignment()
+    sample, blank = _Sample(_SAMPLE_BYTES // among), 0
+    for shard, chunk in chunks:
+        sources, targets, hashes = pa.array(chunk.sources), pa.array(chunk.targets), chunk.hashes()
+        has_source, has_target = (pc.binary_length(side).to_numpy() > 0 for side in (sources, targets))
+        text.update(hashes[has_source | has_target])
+        layout.update(np.array([*chunk.lines, -1]).tobytes() + has_source.tobytes() + has_target.tobytes())
+        alignment.add(shard, chunk, sources, targets)
+        both = pa.table({"hash": hashes[:, 0].astype(np.uint64), "source": sources, "target": targets})
+        sample.add(both.filter(has_source & has_target))
+        blank += int(np.count_nonzero(has_source != has_target))
+        advance(len(chunk))
+    table = sample.table()
+    if not len(table):
+        raise SeqloomError(f"{corpus.key}: {corpus}: no pair has text on both sides")
+    ratio = float(np.median(length_ratios(table["source"], table["target"])))
+    names = [shard.name for shard in corpus.shards]
+    return Surveyed(text.hexdigest(), layout.hexdigest(), alignment.pairs, blank, ratio, names, alignment), table
+
+
+class _Sample:
     """The pairs with the highest hashes are a fair sample in bounded memory, in no order of the file's."""
-    whole = hashlib.sha256()
-    heap: list[tuple[bytes, Pair]] = []
-    for pair in filter(any, corpus):
-        digest = hashlib.sha256("\n".join(pair).encode()).digest()
-        whole.update(digest)
-        if all(pair):
-            (heapq.heappush if len(heap) < _SAMPLE_PAIRS else heapq.heappushpop)(heap, (digest, pair))
-    return whole.hexdigest(), [pair for _, pair in sorted(heap, reverse=True)]
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes, self._floor = most_bytes, pa.scalar(0, pa.uint64())
+        self._parts: list[pa.Table] = []
+
+    def add(self, pairs: pa.Table) -> None:
+        self._parts.append(pairs.filter(pc.greater_equal(pairs["hash"], self._floor)))
+        if sum(part.nbytes for part in self._parts) > 1.5 * self._most_bytes:
+            self._parts = [self.table()]
+
+    def table(self) -> pa.Table:
+        whole = pa.concat_tables(self._parts)
+        order = np.argsort(~whole["hash"].to_numpy(), kind="stable")
+        sizes = pc.binary_length(whole["source"]).to_numpy() + pc.binary_length(whole["target"]).to_numpy() + 16
+        count = min(_SAMPLE_PAIRS, int(np.searchsorted(np.cumsum(sizes[order]), self._most_bytes)) + 1)
+        if count < len(whole):
+            self._floor = whole["hash"][order[count - 1]]
+        return whole.take(order[:count])
+
+
+def _read_validation(corpus: Corpus) -> tuple[Surveyed, list[Pair]]:
+    pairs: list[Pair] = []
+    chunks = []
+    for shard, chunk in _chunks(corpus):
+        chunks.append((shard, chunk))
+        pairs += filter(any, zip(chunk.sources, chunk.targets, strict=True))
+        if len(pairs) > _MOST_VALID_PAIRS:
+            raise SeqloomError(f"{corpus.key}: {corpus}: over {_MOST_VALID_PAIRS:,} pairs; a few thousand will do")
+    return _read(corpus, chunks, 1, lambda _: None)[0], pairs
+
+
+def _hold_out(corpora: list[Corpus], samples: list[pa.Table]) -> dict[Corpus, list[Pair]]:
+    sets = {}
+    for corpus, sample in zip(corpora, samples, strict=True):
+        by_source = dict(zip(sample["source"].to_pylist(), sample["target"].to_pylist(), strict=True))
+        if len(by_source) > 1:
+            count = max(1, min(_HELD_OUT_PAIRS // len(corpora), int(len(by_source) * _HELD_OUT_SHARE)))
+            sets[corpus] = list(islice(by_source.items(), count))
+    if not sets:
+        raise SeqloomError("data.train has too few different sentences to hold some out: set data.valid")
+    return sets
+
+
+def _joined(digests: list[str]) -> str:
+    return digests[0] if len(digests) == 1 else hashlib.sha256(" ".join(digests).encode()).hexdigest()

@@ -9,38 +9,43 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from seqloom.config import ModelConfig
-from seqloom.data.store import Lengths
-from seqloom.data.tokenizer import Tokenizer
+from seqloom.data.pairs import Lengths
+from seqloom.data.tokenizer import SOURCE_TOKENIZER, TOKENIZER, Vocabulary
 from seqloom.errors import SeqloomError
 from seqloom.files import atomically, read_json, reading, write_json
 from seqloom.inference.translator import Translator
 from seqloom.model.transformer import Transformer
 
-FILES = WEIGHTS, TOKENIZER, CONFIG = "model.safetensors", "tokenizer.model", "config.json"
+WEIGHTS, CONFIG = "model.safetensors", "config.json"
+FILES = SOURCE_TOKENIZER, TOKENIZER, WEIGHTS, CONFIG
 
 
 def save_translator(translator: Translator, weights: dict[str, Tensor], folder: Path) -> list[Path]:
     """`weights` stand in for the model's, which may be sharded or still learning."""
-    model = translator.model
+    model, vocabulary = translator.model, translator.vocabulary
     save_tensors(weights, folder / WEIGHTS)
-    (folder / TOKENIZER).write_bytes(translator.tokenizer.proto)
-    shape = {"model": model.config.model_dump(), "vocab_size": model.vocab_size, "max_length": model.max_length}
-    write_json(folder / CONFIG, shape | {"seen": asdict(translator.seen)})
-    return [folder / name for name in FILES]
+    for name, content in vocabulary.files.items():
+        (folder / name).write_bytes(content)
+    sizes = dict(zip(("vocab_size", "source_vocab_size"), vocabulary.sizes, strict=True))
+    text = {"max_length": model.max_length, "seen": asdict(translator.seen), "prefixes": vocabulary.prefixes}
+    write_json(folder / CONFIG, {"model": model.config.model_dump(), **sizes, **text})
+    return [folder / name for name in (WEIGHTS, *vocabulary.files, CONFIG)]
 
 
 def load_translator(path: Path, device: str | None = None) -> Translator:
     folder = _find(path.expanduser())
     config = read_json(folder / CONFIG)
     with reading(folder / CONFIG, KeyError, TypeError, ValueError):
-        model = Transformer(ModelConfig(**config["model"]), config["vocab_size"], config["max_length"])
+        size, source_size = sizes = config["vocab_size"], config.get("source_vocab_size")
+        model = Transformer(ModelConfig(**config["model"]), size, config["max_length"], source_vocab_size=source_size)
         seen = read_seen(folder)
     with reading(folder / WEIGHTS, SafetensorError, RuntimeError):
         model.load_state_dict(load_file(folder / WEIGHTS))
-    tokenizer = Tokenizer.load(folder / TOKENIZER)
-    if len(tokenizer) != model.vocab_size:
-        raise SeqloomError(f"{folder / TOKENIZER} has {len(tokenizer)} pieces, the model {model.vocab_size}")
-    return Translator(model.to(_device(device)).eval(), tokenizer, seen)
+    vocabulary = Vocabulary.load(folder, config.get("prefixes", [""]))
+    if vocabulary.sizes != sizes:
+        found, wanted = (" and ".join(str(each) for each in both if each) for both in (vocabulary.sizes, sizes))
+        raise SeqloomError(f"{folder / TOKENIZER} has {found} pieces, the model {wanted}")
+    return Translator(model.to(_device(device)).eval(), vocabulary, seen)
 
 
 def read_seen(folder: Path) -> Lengths:

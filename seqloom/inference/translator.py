@@ -9,8 +9,8 @@ import torch
 from seqloom.batch import Packed
 from seqloom.config import SearchConfig, check
 from seqloom.console import say
-from seqloom.data.store import Lengths
-from seqloom.data.tokenizer import Tokenizer
+from seqloom.data.pairs import Lengths
+from seqloom.data.tokenizer import Vocabulary, prefixed
 from seqloom.errors import SeqloomError
 from seqloom.inference.segments import join_parts, split_line
 from seqloom.model.search import beam_search
@@ -30,11 +30,11 @@ class Translation:
 @dataclass
 class Translator:
     model: Transformer
-    tokenizer: Tokenizer
+    vocabulary: Vocabulary
     seen: Lengths
 
-    def translate(self, lines: Iterable[str], **options: float) -> list[str]:
-        """One translation for each line, in order. Options: `beam`, `length_penalty`, `batch_tokens`."""
+    def translate(self, lines: Iterable[str], **options: float | str) -> list[str]:
+        """One translation for each line, in order. `options` are those of `SearchConfig`."""
         if isinstance(lines, str):
             raise SeqloomError("translate takes a list of lines, not one string")
         return list(self.stream(lines, check(SearchConfig, options)))
@@ -42,10 +42,16 @@ class Translator:
     def stream(self, lines: Iterable[str], search: SearchConfig) -> Iterator[str]:
         """Translate lazily, and name at the end the lines that needed special care."""
         lines, number = iter(lines), 0
-        split, unfinished = [], []
-        while chunk := list(islice(lines, _CHUNK_LINES)):
-            for translation in self.search(chunk, search):
+        split, unfinished, unmarked = [], [], []
+        prefixes = self.vocabulary.prefixes
+        if search.prefix and search.prefix not in prefixes:
+            known = ", ".join(filter(None, prefixes))
+            raise SeqloomError(f"prefix: the model was trained with {known or 'none'}, not with {search.prefix}")
+        while chunk := [prefixed(search.prefix, line.strip()) for line in islice(lines, _CHUNK_LINES)]:
+            for line, translation in zip(chunk, self.search(chunk, search), strict=True):
                 number += 1
+                if line and self.vocabulary.split_prefix(line)[0] not in prefixes:
+                    unmarked.append(number)
                 if translation.parts > 1:
                     split.append(number)
                 if translation.unfinished:
@@ -53,6 +59,7 @@ class Translator:
                 yield translation.text
         longest = self.seen.longest_source
         _report(split, f"longer than any line in training ({longest} tokens), so split and translated in parts")
+        _report(unmarked, f"no prefix, though every line in training had one of {', '.join(prefixes)}")
         _report(unfinished, "the translation reached its length limit, and may be cut short")
 
     def search(self, lines: Sequence[str], search: SearchConfig) -> list[Translation]:
@@ -62,18 +69,23 @@ class Translator:
         for line in parts:
             results = list(islice(found, len(line)))
             # The model can spell any byte, and a line break would misalign the output.
-            texts = (" ".join(self.tokenizer.decode(ids).splitlines()).strip() for ids in results)
+            texts = (" ".join(self.vocabulary.target.decode(ids).splitlines()).strip() for ids in results)
             unfinished = any(len(ids) + 1 == self._limit(part) for ids, part in zip(results, line, strict=True))
             translations.append(Translation(join_parts(texts), len(line), unfinished))
         return translations
 
     def _encode(self, lines: list[str]) -> list[list[list[int]]]:
         """Each line as the parts to translate: none for a blank, and several for an over-long one."""
-        longest, encode = self.seen.longest_source, self.tokenizer.encode
-        return [
-            [ids] if line and len(ids) <= longest else encode(split_line(line, self.tokenizer, longest))
-            for line, ids in zip(lines, encode(lines), strict=True)
-        ]
+        longest, tokenizer = self.seen.longest_source, self.vocabulary.source
+        marked = [self.vocabulary.split_prefix(line) for line in lines]
+        parts = []
+        for (prefix, text), ids in zip(marked, tokenizer.encode([prefixed(*each) for each in marked]), strict=True):
+            if text and len(ids) <= longest:
+                parts.append([ids])
+            else:
+                room = longest - len(tokenizer.encode([prefix], eos=False)[0])
+                parts.append(tokenizer.encode([prefixed(prefix, part) for part in split_line(text, tokenizer, room)]))
+        return parts
 
     def _search(self, sources: list[list[int]], search: SearchConfig) -> list[list[int]]:
         device = self.model.output_weight.device

@@ -30,6 +30,7 @@ Model = Annotated[Path, Argument(metavar="MODEL", help="A run folder, a checkpoi
 Beam = Annotated[int | None, Option(help="Hypotheses per sentence; 1 is greedy.  [default: 5]")]
 LengthPenalty = Annotated[float | None, Option(help="Scores are divided by length to this power.  [default: 1]")]
 BatchTokens = Annotated[int | None, Option(help="Source tokens times beam, in one batch.  [default: 8192]")]
+Prefix = Annotated[str | None, Option(help="One that the model was trained with, to put before each line.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1.  [default: the GPU, if there is one]")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
@@ -48,6 +49,19 @@ def train(config: Config, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def data(config: Config, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Prepare the corpora ahead of training, and report what is in them."""
+    from seqloom.config import load_config
+
+    settings = load_config(config, overrides or ())
+
+    from seqloom.data.report import as_text, report
+
+    facts = report(settings)
+    print(json.dumps(facts) if as_json else as_text(facts))
+
+
+@app.command()
 def translate(
     model: Model,
     source: Annotated[Path | None, Option("--input", "-i", help="[default: standard input]")] = None,
@@ -55,17 +69,20 @@ def translate(
     beam: Beam = None,
     length_penalty: LengthPenalty = None,
     batch_tokens: BatchTokens = None,
+    prefix: Prefix = None,
     device: Device = None,
 ) -> None:
     """Translate text: one line out for each line in."""
-    from seqloom.data.text import lines_of, read_lines
+    from seqloom.data.text import decode, read_lines, split_lines
 
-    search = _search(beam=beam, length_penalty=length_penalty, batch_tokens=batch_tokens)
+    search = _search(beam=beam, length_penalty=length_penalty, batch_tokens=batch_tokens, prefix=prefix)
     if source and output and output.is_file() and output.samefile(source):
         raise SeqloomError(f"{output} is both the input and the output")
     translator = seqloom.load(model, device)
     # All input is read first, so that a bad line is found before the output is overwritten.
-    lines = list(read_lines(source) if source else lines_of(sys.stdin.buffer, "standard input"))
+    lines = list(
+        read_lines(source) if source else split_lines(decode(sys.stdin.buffer, "standard input"), "standard input")
+    )
     with output.open("wb") if output else nullcontext(sys.stdout.buffer) as file:
         file.writelines(f"{text}\n".encode() for text in translator.stream(lines, search))
 
@@ -78,15 +95,16 @@ def evaluate(
     beam: Beam = None,
     length_penalty: LengthPenalty = None,
     batch_tokens: BatchTokens = None,
+    prefix: Prefix = None,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
     """Translate a test set, and score it with sacreBLEU."""
-    from seqloom.data.sources import ParallelText
+    from seqloom.data.text import read_parallel
     from seqloom.inference.metrics import Scorer
 
-    search = _search(beam=beam, length_penalty=length_penalty, batch_tokens=batch_tokens)
-    sources, references = zip(*ParallelText(source, reference), strict=True)
+    search = _search(beam=beam, length_penalty=length_penalty, batch_tokens=batch_tokens, prefix=prefix)
+    _, sources, references = zip(*read_parallel(source, reference), strict=True)
     scorer = Scorer(references)
     texts = list(seqloom.load(model, device).stream(sources, search))
     bleu, chrf, signature = scorer.bleu(texts), scorer.chrf(texts), scorer.signature
@@ -152,7 +170,7 @@ def job(config: Config, overrides: Overrides = None) -> None:
     raise typer.Exit(supervise(load_config(config, overrides or ()).out, [config, *(overrides or ())]))
 
 
-def _search(**options: float | None) -> "SearchConfig":
+def _search(**options: float | str | None) -> "SearchConfig":
     from seqloom.config import SearchConfig, check
 
     return check(SearchConfig, {name: value for name, value in options.items() if value is not None})

@@ -10,7 +10,7 @@ from datetime import datetime
 from pathlib import Path
 
 from seqloom.config import RunConfig, dump_config
-from seqloom.data.sources import training_corpus, validation_corpus
+from seqloom.data.sources import open_corpora
 from seqloom.errors import SeqloomError
 from seqloom.files import write_text
 from seqloom.slurm import slurm
@@ -33,7 +33,7 @@ class Resources:
 
 class Submission:
     def __init__(self, config: RunConfig, resources: Resources) -> None:
-        (training_corpus(config.data), validation_corpus(config.data))  # a missing file is found before the queue
+        open_corpora(config.data)  # a missing file is found before the queue
         self.config, self.resources = config, resources
         self.folder = config.out / "slurm" / f"{datetime.now():%Y%m%d-%H%M%S-%f}"
 

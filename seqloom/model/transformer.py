@@ -34,13 +34,17 @@ class Stack(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, config: ModelConfig, vocab_size: int, max_length: int, seed: int = 0) -> None:
+    def __init__(
+        self, config: ModelConfig, vocab_size: int, max_length: int, seed: int = 0, source_vocab_size: int | None = None
+    ) -> None:
+        """With a `source_vocab_size`, the source has a vocabulary of its own."""
         super().__init__()
         self.checkpoint_activations = False  # recompute each layer in the backward pass
         self.config, self.vocab_size, self.max_length = config, vocab_size, max_length
         # A tied table exists once, so no wrapper or file can untie it.
-        names = ["shared"] if config.tie_embeddings else ["source", "target", "output"]
-        self.embeddings = nn.ModuleDict({name: nn.Embedding(vocab_size, config.d_model) for name in names})
+        sizes = dict.fromkeys(["shared"] if config.tie_embeddings else ["source", "target", "output"], vocab_size)
+        sizes |= {"source": source_vocab_size} if source_vocab_size else {}
+        self.embeddings = nn.ModuleDict({name: nn.Embedding(size, config.d_model) for name, size in sizes.items()})
         self.encoder = Stack(config, max_length, [EncoderLayer(config) for _ in range(config.encoder_layers)])
         self.decoder = Stack(config, max_length, [DecoderLayer(config) for _ in range(config.decoder_layers)])
         self.apply(partial(self._initialise, torch.Generator().manual_seed(seed)))
@@ -90,7 +94,7 @@ class Transformer(nn.Module):
         return self._embedding("output").get_parameter("weight")
 
     def _embedding(self, role: str) -> nn.Module:
-        return self.embeddings["shared" if self.config.tie_embeddings else role]
+        return self.embeddings[role if role in self.embeddings else "shared"]
 
     def _attend(self, queries: Packed, keys: Packed, causal: bool = False) -> Attend:
         config = self.config

@@ -3,7 +3,6 @@
 import re
 import resource
 import sys
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -17,8 +16,10 @@ from seqloom.batch import EOS, UNK
 from seqloom.config import DataConfig, RunConfig
 from seqloom.console import say
 from seqloom.data.loader import Update
-from seqloom.data.prepare import prepare_store, prepare_tokenizer
-from seqloom.data.store import Store, write_store
+from seqloom.data.pairs import Pairs
+from seqloom.data.plan import Position, TrainingData
+from seqloom.data.prepare import prepare
+from seqloom.data.store import Store, StoreWriter
 from seqloom.data.survey import survey
 from seqloom.trainer.engine import Engine, Ranks, resolve_hardware
 from seqloom.trainer.engine.hardware import describe
@@ -29,10 +30,10 @@ def bench(config: RunConfig, seconds: float) -> dict[str, float] | None:
     ranks = Ranks(config.hardware.hang_minutes)
     with ranks.together(), ExitStack() as until_done:
         hardware = resolve_hardware(config, ranks)
-        store, vocab_size = ranks.on_main(lambda: _prepare(config.data, until_done))
+        data, vocab_sizes = ranks.on_main(lambda: _prepare(config.data, until_done))
         ranks.on_main(lambda: say(describe(hardware, ranks)))
-        engine = Engine(ranks, config, hardware, vocab_size, until_done)
-        updates = until_done.enter_context(closing(engine.updates(store)))
+        engine = Engine(ranks, config, hardware, vocab_sizes, until_done)
+        updates = until_done.enter_context(closing(engine.updates(data, Position())))
         _train(engine, updates, 0)  # compilation must not use up the warm-up
         _train(engine, updates, seconds)
         source_rate, target_rate = _train(engine, updates, seconds)
@@ -46,22 +47,22 @@ def bench(config: RunConfig, seconds: float) -> dict[str, float] | None:
     return figures if ranks.is_main else None
 
 
-def _prepare(config: DataConfig, until: ExitStack) -> tuple[Store, int]:
-    cache = Path(until.enter_context(TemporaryDirectory()))
+def _prepare(config: DataConfig, until: ExitStack) -> tuple[TrainingData, tuple[int, int | None]]:
+    scratch = Path(until.enter_context(TemporaryDirectory()))
     if config.train:
-        corpus = survey(config)
-        tokenizer = prepare_tokenizer(corpus, config, cache)
-        return prepare_store(corpus, tokenizer, config, cache), len(tokenizer)
+        cache = config.cache or scratch
+        prepared = prepare(survey(config, cache), config, cache)
+        return prepared.data, prepared.vocabulary.sizes
     say("No data.train: timing random tokens, about 30 to a sentence")
     random = np.random.default_rng(0)
     lengths = random.gamma(3, 10, (20_000, 1)) * random.normal(1, 0.12, (20_000, 2))
-    sentences = [
-        [*random.integers(UNK + 1, config.vocab_size, length - 1).tolist(), EOS]
-        for length in lengths.clip(2, config.max_length).astype(int).ravel()
-    ]
-    pairs = list(zip(sentences[::2], sentences[1::2], strict=True))
-    write_store(cache / "random", [pairs], config.vocab_size, Counter())
-    return Store(cache / "random"), config.vocab_size
+    lengths = lengths.clip(2, config.max_length).astype(int)
+    tokens = random.integers(UNK + 1, config.vocab_size, lengths.sum())
+    tokens[np.cumsum(lengths) - 1] = EOS
+    with StoreWriter(scratch, 1, config.vocab_size) as writer:
+        writer.add(0, Pairs.of(tokens, lengths))
+        writer.finish()
+    return Store(scratch), (config.vocab_size, None)
 
 
 def _train(engine: Engine, updates: Iterator[Update], seconds: float) -> tuple[float, float]:

@@ -13,7 +13,7 @@ from typing import Any, Self
 from safetensors import safe_open
 from torch import Tensor
 
-from seqloom.config import RunConfig, check
+from seqloom.config import RunConfig, stored_config
 from seqloom.console import say
 from seqloom.errors import SeqloomError
 from seqloom.files import commit, delete, read_json, reading, scratch_for, write_json
@@ -30,13 +30,14 @@ MANIFEST = "checkpoint.json"
 class Checkpoint:
     folder: Path
     step: int
-    cursor: int  # the data position: pairs read so far
+    cursor: int  # pairs read so far
     best: dict[str, float] | None  # the step and scores of the best validation so far
     config: RunConfig
     digests: dict[str, str]  # of the corpora
     adam_steps: dict[str, int]
     loss_scale: dict[str, Any] | None
     files: dict[str, str]  # SHA-256 by name
+    bookmark: dict[str, Any] | None = None  # of a stream
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -46,7 +47,7 @@ class Checkpoint:
         with reading(folder / MANIFEST, KeyError, TypeError):
             if manifest.pop("digest") != _manifest_digest(manifest):
                 raise SeqloomError(f"{folder / MANIFEST} is damaged")
-            return cls(folder, config=check(RunConfig, manifest.pop("config")), **manifest)
+            return cls(folder, config=stored_config(manifest.pop("config")), **manifest)
 
     def verify(self) -> None:
         for name, digest in self.files.items():

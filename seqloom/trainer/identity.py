@@ -5,11 +5,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from seqloom.config import RunConfig
+from seqloom.config.data import listed
 from seqloom.errors import SeqloomError
 
 # Paths are compared through the digests of their content.
-_PATHS = ("data.train*", "data.valid*", "train.from")
-_FREE_ON_RESUME = ("out", "hardware.*", "wandb.*", "*_every", "train.keep_checkpoints", *_PATHS)
+_PATHS = ("data.train*", "data.valid*", "data.tokenizer*", "train.from")
+_FREE_ON_RESUME = ("out", "hardware.*", "wandb.*", "*_every", "train.keep_checkpoints", "data.cache", *_PATHS)
 
 
 def check_resume(
@@ -31,17 +32,28 @@ def check_resume(
 
 def check_fork(old: RunConfig, new: RunConfig) -> None:
     """A fork keeps the weights and the tokenizer, and so the settings that shaped them."""
-    fixed = ("model.*", "data.vocab_size") + (("data.max_length",) if old.model.positions == "learned" else ())
+    fixed: tuple[str, ...] = ("model.*", "data.vocab_size", "data.vocabulary", "data.symbols")
+    fixed += ("data.max_length",) if old.model.positions == "learned" else ()
     changes = [change for key, change in _changes(old, new).items() if _matches(key, fixed) and "dropout" not in key]
     _refuse(f"{new.train.fork_from} holds a different model", changes, "A fork cannot change these.")
 
 
 def _changes(old: RunConfig, new: RunConfig) -> dict[str, str]:
-    before: dict[str, Any] = old.flat()
+    before = _settings(old)
     return {
         key: f"{key}: was {before.get(key)}, now {value}"
-        for key, value in new.flat().items()
+        for key, value in _settings(new).items()
         if before.get(key) != value
+    }
+
+
+def _settings(config: RunConfig) -> dict[str, Any]:
+    """With what is not a path among the corpora's keys."""
+    train, valid = listed(config.data.train), listed(config.data.valid)
+    return config.flat() | {
+        "the corpora's weights": [corpus.weight for corpus in train] if len(train) > 1 else None,
+        "the corpora's prefixes": [corpus.prefix for corpus in train] or [""],
+        "the validation sets' prefixes": [corpus.prefix for corpus in valid] or [""],
     }
 
 

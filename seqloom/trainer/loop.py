@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from math import isfinite
 from time import perf_counter
@@ -10,6 +10,7 @@ from time import perf_counter
 from seqloom.config import RunConfig
 from seqloom.console import say
 from seqloom.data.loader import Update
+from seqloom.data.plan import Position
 from seqloom.errors import Interrupted, SeqloomError
 from seqloom.inference.translator import Translator
 from seqloom.trainer.checkpoint import CheckpointWriter
@@ -37,20 +38,20 @@ class Trainer:
     def __init__(
         self, folder: RunFolder, ranks: Ranks, hardware: Hardware, start: Start, until_done: ExitStack
     ) -> None:
-        self.config, self.folder, self.ranks, self.start = folder.config, folder, ranks, start
+        self.config, self.folder, self.ranks, self.start = start.config, folder, ranks, start
         self.watchdog = until_done.enter_context(Watchdog(hardware.settings.hang_minutes))
         weights = start.checkpoint.weight if start.checkpoint else None
-        self.engine = Engine(ranks, self.config, hardware, len(start.tokenizer), until_done, weights)
+        self.engine = Engine(ranks, self.config, hardware, start.vocabulary.sizes, until_done, weights)
         if start.checkpoint:
             start.checkpoint.restore_optimizer(self.engine)
-        self.translator = Translator(self.engine.model, start.tokenizer, start.seen)
+        self.translator = Translator(self.engine.model, start.vocabulary, start.seen)
         self.writer = CheckpointWriter(self.engine, self.translator, start.digests, until_done)
         self.reporters: list[Callable[[dict[str, float]], None]] = []
         self.best, self.skips = start.best, 0
 
     def train(self) -> None:
         with StopRequests() as stop:
-            with ExitStack() as reports, closing(self.engine.updates(self.start.store, self.start.cursor)) as updates:
+            with ExitStack() as reports, closing(self.engine.updates(self.start.data, self.start.position)) as updates:
                 self.ranks.on_main(partial(self._open_reports, reports))
                 finished = self._loop(updates, stop)
                 self.writer.wait()
@@ -77,7 +78,7 @@ class Trainer:
             # A routine save waits for a finite update, so that a diverged run replaces nothing good.
             save_due |= step % train.save_every == 0
             if last or outcome.stop or step in self._kept_steps() or (save_due and not outcome.skipped):
-                self._save(step, update.cursor)
+                self._save(step, update.position)
                 save_due = False
             if outcome.stop and not last:
                 return False
@@ -98,7 +99,7 @@ class Trainer:
             "train/lr": outcome.rate,
             "train/grad_norm": outcome.grad_norm,
             "train/tokens": update.tokens,
-            "train/epoch": update.cursor / len(self.start.store),
+            **self.start.data.progress(update.position),
             "speed/tokens_per_s": speed,
             "run/ranks": self.ranks.count,
             "run/zero_stage": self.engine.strategy.zero_stage,
@@ -128,10 +129,10 @@ class Trainer:
         """The best, and the last before the cool-down, from which a longer run goes on."""
         return {self.config.train.cooldown_start, self.best["step"] if self.best else 0}
 
-    def _save(self, step: int, cursor: int) -> None:
-        position = {"step": step, "cursor": cursor, "best": self.best}
+    def _save(self, step: int, position: Position) -> None:
+        state = {"step": step, **asdict(position), "best": self.best}
         then = partial(self.folder.publish, step, self._kept_steps())
-        self.writer.save(self.folder.checkpoint_path(step), position, then)
+        self.writer.save(self.folder.checkpoint_path(step), state, then)
 
 
 def _merit(scores: dict[str, float]) -> tuple[float, float]:

@@ -25,7 +25,7 @@ class RunFolder:
 
     def __init__(self, config: RunConfig) -> None:
         self.config, self.out = config, config.out
-        self.cache, self.checkpoints, self.model = (self.out / name for name in ("cache", "checkpoints", "model"))
+        self.checkpoints, self.model = self.out / "checkpoints", self.out / "model"
         self.metrics, self.resolved = self.out / "metrics.jsonl", self.out / "config.yaml"
         self._record = self.out / "run.json"
 
@@ -73,7 +73,7 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Make `step` the run's last. Later checkpoints are set aside with their metrics, not deleted."""
-        for folder in (self.out, self.cache, self.checkpoints, self.model):
+        for folder in (self.out, self.checkpoints, self.model):
             sweep_partials(folder)
         self.metrics.touch()
         if later := [folder for saved, folder in self._saved().items() if saved > step]:
@@ -99,9 +99,10 @@ class RunFolder:
 
     def publish(self, step: int, kept: Collection[float] | None = None) -> None:
         """Copy a checkpoint's model to `model/`. With `kept`, prune all but those steps and the newest."""
-        for name in FILES:  # only the weights change within a run, so the folder can always be loaded
-            with atomically(self.model / name) as scratch:
-                shutil.copyfile(self.checkpoint_path(step) / name, scratch)
+        # Only the weights change within a run, so the folder can always be loaded.
+        for path in filter(Path.exists, (self.checkpoint_path(step) / name for name in FILES)):
+            with atomically(self.model / path.name) as scratch:
+                shutil.copyfile(path, scratch)
         for older, folder in list(self._saved().items())[: -self.config.train.keep_checkpoints]:
             if kept is not None and older not in kept:
                 discard(folder)

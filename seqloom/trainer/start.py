@@ -2,17 +2,19 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
 from uuid import uuid4
 
-from seqloom.config import RunConfig, check
+from seqloom.config import RunConfig, stored_config
 from seqloom.console import say
-from seqloom.data.prepare import prepare_store, prepare_tokenizer
-from seqloom.data.store import Lengths, Store
+from seqloom.data.pairs import Lengths
+from seqloom.data.plan import Position, TrainingData
+from seqloom.data.prepare import Prepared, prepare
 from seqloom.data.survey import Survey, survey
-from seqloom.data.tokenizer import Tokenizer
+from seqloom.data.tokenizer import Tokenizer, Vocabulary
 from seqloom.errors import SeqloomError
-from seqloom.inference.folder import TOKENIZER, WEIGHTS, read_seen
+from seqloom.inference.folder import WEIGHTS, read_seen
 from seqloom.trainer.checkpoint import Checkpoint
 from seqloom.trainer.engine import Hardware, Ranks
 from seqloom.trainer.engine.hardware import describe
@@ -26,83 +28,108 @@ class Start:
     """What the main rank works out and the others are sent."""
 
     run_id: str
-    tokenizer: Tokenizer
-    store: Store
+    config: RunConfig  # with what `auto` means for the experiment
+    vocabulary: Vocabulary
+    data: TrainingData
     seen: Lengths
     validation: Validation
     digests: dict[str, str]
     checkpoint: Checkpoint | None
     step: int
-    cursor: int
+    position: Position
     best: dict[str, float] | None
 
 
 def start_run(folder: RunFolder, hardware: Hardware, ranks: Ranks, until: ExitStack) -> Start:
     """Nothing of an existing run changes before the last check has passed."""
     config = folder.config
-    corpus = survey(config.data)
+    corpora = survey(config.data, config.cache)
     folder.lock(until)
     record = folder.recorded()
-    digests = corpus.digests | _origin_digest(config, record)
-    if record:
-        check_resume(check(RunConfig, record["config"]), record["digests"], config, digests)
+    digests = corpora.digests | _file_digests(config, record)
+    earlier = stored_config(record["config"]) if record else None
+    config = _settle(config, earlier)
+    if record and earlier:
+        check_resume(earlier, record["digests"], config, digests)
     own = folder.newest_checkpoint()
-    checkpoint = own or _origin(config, corpus)
+    checkpoint = own or _origin(config, corpora)
     say(describe(hardware, ranks))
 
-    if checkpoint:
-        tokenizer, seen = Tokenizer.load(checkpoint.folder / TOKENIZER), read_seen(checkpoint.folder)
-    else:
-        tokenizer, seen = prepare_tokenizer(corpus, config.data, folder.cache), Lengths()
-    store = prepare_store(corpus, tokenizer, config.data, folder.cache)
-    validation = Validation(corpus.valid, tokenizer, config.data.max_length)
-    _describe(corpus, store, tokenizer)
+    vocabulary = Vocabulary.load(checkpoint.folder, config.data.prefixes) if checkpoint else None
+    prepared = prepare(corpora, config.data, config.cache, vocabulary)
+    seen = prepared.data.seen | (read_seen(checkpoint.folder) if checkpoint else Lengths())
+    validation = Validation(corpora.valid, prepared.vocabulary, config.data.max_length)
+    _describe(corpora, prepared)
 
-    step, cursor = _position(checkpoint, digests)
+    step, position = _position(checkpoint, digests)
     run_id = record["id"] if record else uuid4().hex[:12]
     folder.record(config.model_copy(update={"hardware": hardware.settings}), digests, run_id)
     folder.rewind(step)
     if step == config.train.steps:
         folder.publish(step)  # a kill may have come just after the last checkpoint
     best = own.best if own else None
-    return Start(run_id, tokenizer, store, seen | store.seen, validation, digests, checkpoint, step, cursor, best)
+    return Start(
+        run_id, config, prepared.vocabulary, prepared.data, seen, validation, digests, checkpoint, step, position, best
+    )
 
 
-def _origin(config: RunConfig, corpus: Survey) -> Checkpoint | None:
+def _settle(config: RunConfig, earlier: RunConfig | None) -> RunConfig:
+    """`auto` keeps the meaning that it had for the run being resumed or forked."""
+    if config.data.max_ratio != "auto":
+        return config
+    if config.train.fork_from and not earlier:
+        earlier = Checkpoint.open(config.train.fork_from).config
+    return config.with_settings("data", max_ratio=(earlier or config).data.ratio_limit)
+
+
+def _origin(config: RunConfig, corpora: Survey) -> Checkpoint | None:
     if config.train.fork_from is None:
         return None
     origin = Checkpoint.open(config.train.fork_from)
     check_fork(origin.config, config)
     if config.train.steps <= origin.step:
         raise SeqloomError(f"a fork goes on from update {origin.step}, so train.steps must be above that")
-    if corpus.held_out and origin.config.data.valid and origin.digests["data.train"] == corpus.digests["data.train"]:
+    same_text = origin.digests["data.train"] == corpora.digests["data.train"]
+    if corpora.held_out and origin.config.data.valid and same_text:
         raise SeqloomError(f"{origin.folder} was trained on the pairs that would be held out: set data.valid")
     origin.verify()
+    own = {Tokenizer.adopt(path).proto for path in config.data.tokenizer_files}
+    if own and own != set(Vocabulary.load(origin.folder, ()).files.values()):
+        raise SeqloomError(f"a fork keeps the tokenizer of {origin.folder}, and data.tokenizer is another")
     return origin
 
 
-def _origin_digest(config: RunConfig, record: dict[str, Any] | None) -> dict[str, str]:
-    path = config.train.fork_from
-    if path is None:
-        return {}
-    if record and record["config"]["train"]["from"] == str(path):  # its own run may have pruned it by now
-        return {"train.from": record["digests"]["train.from"]}
-    return {"train.from": Checkpoint.open(path).files[WEIGHTS]}
+def _file_digests(config: RunConfig, record: dict[str, Any] | None) -> dict[str, str]:
+    digests = {}
+    if own := config.data.tokenizer_files:
+        digests["data.tokenizer"] = sha256(b"".join(path.read_bytes() for path in own)).hexdigest()
+    if path := config.train.fork_from:
+        if record and record["config"]["train"]["from"] == str(path):  # its own run may have pruned it by now
+            digests["train.from"] = record["digests"]["train.from"]
+        else:
+            digests["train.from"] = Checkpoint.open(path).files[WEIGHTS]
+    return digests
 
 
-def _position(checkpoint: Checkpoint | None, digests: dict[str, str]) -> tuple[int, int]:
+def _position(checkpoint: Checkpoint | None, digests: dict[str, str]) -> tuple[int, Position]:
     if checkpoint is None:
-        return 0, 0
+        return 0, Position()
     say(f"Going on from {checkpoint.folder}")
     if checkpoint.digests["data.train"] != digests["data.train"]:
         say("The corpus differs from the checkpoint's, so it is read from its start")
-        return checkpoint.step, 0
-    return checkpoint.step, checkpoint.cursor
+        return checkpoint.step, Position()
+    return checkpoint.step, Position(checkpoint.cursor, checkpoint.bookmark)
 
 
-def _describe(corpus: Survey, store: Store, tokenizer: Tokenizer) -> None:
-    dropped = "".join(f", {count:,} {reason.replace('_', ' ')}" for reason, count in store.dropped.items())
-    say(f"Corpus: {corpus.corpus}")
-    say(f"Pairs: {len(store):,} kept{dropped}. Vocabulary: {len(tokenizer):,} pieces")
-    if corpus.held_out:
-        say(f"No data.valid: validating on {len(corpus.valid):,} pairs held out of the training corpus")
+def _describe(corpora: Survey, prepared: Prepared) -> None:
+    for corpus, tally in zip(corpora.corpora, prepared.tallies, strict=True):
+        dropped = "".join(f", {count:,} {reason.replace('_', ' ')}" for reason, count in tally.dropped.items())
+        say(f"Corpus: {corpus}")
+        say(f"Pairs{'' if prepared.store else ' in a sample of the stream'}: {tally.kept:,} kept{dropped}")
+    target, source = prepared.vocabulary.sizes
+    say(f"Vocabulary: {target:,} pieces" + (f", and {source:,} for sources" if source else ""))
+    if corpora.held_out:
+        pairs = sum(map(len, corpora.valid.values()))
+        say(f"No data.valid: validating on {pairs:,} pairs held out of the training corpus")
+    for warning in corpora.warnings:
+        say(f"warning: {warning}")

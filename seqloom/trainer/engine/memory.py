@@ -1,6 +1,7 @@
 """How much memory training needs on each rank, by calculation, so that `auto` gives the same answer each time."""
 
 from seqloom.config import HardwareConfig, RunConfig
+from seqloom.data.tokenizer import Tokenizer
 
 
 def parameter_count(config: RunConfig) -> int:
@@ -8,7 +9,9 @@ def parameter_count(config: RunConfig) -> int:
     model = config.model
     attention = 4 * model.d_model**2
     feed_forward = (3 if model.activation.endswith("glu") else 2) * model.d_model * model.d_ff
-    rows = (1 if model.tie_embeddings else 3) * config.data.vocab_size
+    sizes = [len(Tokenizer.load(path)) for path in config.data.tokenizer_files]
+    sizes = sizes or [config.data.vocab_size] * (1 if config.data.vocabulary == "joint" else 2)
+    rows = sum(sizes) if model.tie_embeddings else sizes[0] + 2 * sizes[-1]
     rows += 2 * config.data.max_length * (model.positions == "learned")
     layers = model.encoder_layers + model.decoder_layers
     return layers * (attention + feed_forward) + model.decoder_layers * attention + rows * model.d_model

@@ -11,7 +11,7 @@ from torch import nn
 
 from seqloom.config import RunConfig
 from seqloom.data.loader import Update, load_updates, prefetch
-from seqloom.data.store import Store
+from seqloom.data.plan import Position, TrainingData
 from seqloom.model.transformer import Transformer
 from seqloom.trainer.engine.hardware import Hardware, keep_freed_memory, use_repeatable_kernels
 from seqloom.trainer.engine.memory import parameter_count
@@ -57,11 +57,11 @@ class Engine:
         ranks: Ranks,
         config: RunConfig,
         hardware: Hardware,
-        vocab_size: int,
+        vocab_sizes: tuple[int, int | None],
         until_done: ExitStack,
         weights: Weights | None = None,
     ) -> None:
-        self.ranks, self.config, self.hardware, self._vocab_size = ranks, config, hardware, vocab_size
+        self.ranks, self.config, self.hardware, self._vocab_sizes = ranks, config, hardware, vocab_sizes
         if hardware.settings.deterministic:
             use_repeatable_kernels()
         keep_freed_memory(False)  # what building needs is not needed again
@@ -104,15 +104,13 @@ class Engine:
             self.loss_scale.update(outcome.skipped)
         return outcome
 
-    def updates(self, store: Store, cursor: int = 0) -> Generator[Update, None, None]:
-        """This rank's share of each update from `cursor` on."""
+    def updates(self, data: TrainingData, position: Position) -> Generator[Update, None, None]:
+        """This rank's share of each update from `position` on."""
         return prefetch(
             load_updates(
-                store,
+                data.windows(self.config.seed, position),
                 batch_tokens=self.config.train.batch_tokens,
                 micro_tokens=int(self.hardware.settings.micro_tokens),
-                seed=self.config.seed,
-                cursor=cursor,
                 share=self.ranks.rank,
                 shares=self.ranks.count,
             )
@@ -123,13 +121,17 @@ class Engine:
         if self.strategy.zero_stage < 3:
             return self.model
         with torch.device("meta"):
-            model = Transformer(self.config.model, self._vocab_size, self.config.data.max_length)
+            model = self._new_model()
         model.load_state_dict({name: value.clone() for name, value in self.strategy.weights()}, assign=True)
         return model
 
+    def _new_model(self) -> Transformer:
+        config, (size, source_size) = self.config, self._vocab_sizes
+        return Transformer(config.model, size, config.data.max_length, _seed(config.seed), source_size)
+
     def _build(self) -> Objective:
         config, settings = self.config, self.hardware.settings
-        self.model = Transformer(config.model, self._vocab_size, config.data.max_length, _seed(config.seed))
+        self.model = self._new_model()
         self.model.checkpoint_activations = settings.checkpoint_activations
         if settings.compile:
             self.model.compile_layers()

@@ -1,0 +1,182 @@
+"""The `data` section: which corpora, and how they are mixed, filtered and tokenized."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    PositiveFloat,
+    StringConstraints,
+    TypeAdapter,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
+
+from seqloom.config.kinds import Count, Fraction, Location, Section
+
+RESERVED_PIECES = 4 + 256 + 1  # special symbols, bytes and the space
+_DEFAULT_MAX_RATIO = 5.0
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError(f"'{name}' is not an encoding, such as latin-1, cp1252, gb18030 or utf-16") from None
+    return name
+
+
+def _symbol(symbol: str) -> str:
+    if not re.fullmatch(r"[^\s▁]+", symbol) or re.fullmatch(r"<(pad|s|/s|unk|0x[0-9A-F]{2})>", symbol):
+        raise ValueError(f"{symbol!r} cannot be reserved: it is blank, has a space, or is SentencePiece's own")
+    return symbol
+
+
+def _dataset(name: str) -> str:
+    folder = Path(name).expanduser()
+    return str(folder.absolute()) if folder.is_dir() else name
+
+
+Encoding = Annotated[str, AfterValidator(_encoding)]
+Column = Annotated[int | str, BeforeValidator(lambda name: int(name) if re.fullmatch(r"\d+", str(name)) else name)]
+
+
+class CorpusConfig(Section):
+    name: Annotated[str, StringConstraints(pattern=r"^[\w.+-]+$")] | None = None
+    prefix: Annotated[str, StringConstraints(strip_whitespace=True)] = ""
+    weight: PositiveFloat | None = None
+
+
+class TextFiles(CorpusConfig):
+    source: Location
+    target: Location
+    encoding: Encoding = "utf-8"
+
+
+class Columns(CorpusConfig):
+    source: Column
+    target: Column
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        if self.source == self.target:
+            raise ValueError(f"source and target are the same column, {self.source}")
+        return self
+
+
+class Table(Columns):
+    path: Location
+    format: Literal["tsv", "csv", "json", "jsonl", "parquet"] | None = None
+    encoding: Encoding = "utf-8"
+    header: bool | None = None
+    delimiter: Annotated[str, StringConstraints(pattern=r'^[^"\r\n]$')] | None = None
+    quoted: bool | None = None
+    ragged: bool = False
+
+
+class Dataset(Columns):
+    dataset: Annotated[str, AfterValidator(_dataset)]
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+
+
+def _corpus(value: Any) -> Any:
+    """Chosen by its keys, because a union would report the errors of each of its members."""
+    if isinstance(value, CorpusConfig):
+        return value
+    keys = value if isinstance(value, Mapping) else ()
+    return (Dataset if "dataset" in keys else Table if "path" in keys else TextFiles).model_validate(value)
+
+
+AnyCorpus = TextFiles | Table | Dataset
+_SEVERAL: TypeAdapter[list[AnyCorpus]] = TypeAdapter(
+    Annotated[list[Annotated[AnyCorpus, PlainValidator(_corpus)]], Field(min_length=1)]
+)
+
+
+def listed(corpora: AnyCorpus | list[AnyCorpus] | str | None) -> list[AnyCorpus]:
+    return corpora if isinstance(corpora, list) else [corpora] if isinstance(corpora, AnyCorpus) else []
+
+
+class TokenizerFiles(Section):
+    source: Location
+    target: Location
+
+
+class DataConfig(Section):
+    train: AnyCorpus | list[AnyCorpus] | Literal["synthetic"] | None = None
+    valid: AnyCorpus | list[AnyCorpus] | None = None
+    temperature: PositiveFloat | None = None
+    stream: bool = False
+    cache: Location | None = None
+    vocab_size: Annotated[Count, Field(ge=300)] = 8000
+    vocabulary: Literal["joint", "separate"] = "joint"
+    tokenizer: Location | TokenizerFiles | None = None
+    symbols: list[Annotated[str, AfterValidator(_symbol)]] = []  # noqa: RUF012
+    subword_sampling: Fraction = 0.0
+    max_length: Annotated[Count, Field(ge=2)] = 256
+    max_ratio: Annotated[float, Field(gt=1)] | Literal["auto"] | None = "auto"
+    deduplicate: bool = False
+
+    @property
+    def ratio_limit(self) -> float | None:
+        return _DEFAULT_MAX_RATIO if self.max_ratio == "auto" else self.max_ratio
+
+    @property
+    def prefixes(self) -> tuple[str, ...]:
+        """Of the training corpora. One without a prefix counts as ''."""
+        return tuple(dict.fromkeys(corpus.prefix for corpus in listed(self.train))) or ("",)
+
+    @property
+    def reserved(self) -> list[str]:
+        """`symbols`, and the tags among the prefixes' words. A plain word would be cut out of longer ones."""
+        words = " ".join(self.prefixes).split()
+        return list(dict.fromkeys([*self.symbols, *(word for word in words if re.fullmatch(r"[\W_].+[\W_]", word))]))
+
+    @property
+    def tokenizer_files(self) -> list[Path]:
+        """The user's own: one for both sides, or the source's and the target's."""
+        own = self.tokenizer
+        return [own.source, own.target] if isinstance(own, TokenizerFiles) else [own] if own else []
+
+    @field_validator("train", "valid", mode="wrap")
+    @classmethod
+    def _one_or_several(cls, value: Any, otherwise: ValidatorFunctionWrapHandler) -> Any:
+        if value in (None, "synthetic"):
+            return otherwise(value)
+        if isinstance(value, Mapping) and value and all(isinstance(each, Mapping) for each in value.values()):
+            value = [{"name": name, **corpus} for name, corpus in value.items()]
+        if not isinstance(value, list | tuple):
+            return _corpus(value)
+        corpora = _SEVERAL.validate_python(value)
+        names = [corpus.name or str(number) for number, corpus in enumerate(corpora, 1)]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two corpora are named {twice[0]}")
+        return corpora
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        refusals = {
+            "deduplicate needs the whole corpus, so not stream": self.stream and self.deduplicate,
+            "temperature needs the corpora's sizes: with stream, give each a weight": self.stream and self.temperature,
+            "a validation set has no weight": any(corpus.weight for corpus in listed(self.valid)),
+            "separate vocabularies need tokenizer: {source: FILE, target: FILE}": (
+                self.vocabulary == "separate" and len(self.tokenizer_files) == 1
+            ),
+            f"vocab_size leaves no room for words beside {len(self.reserved)} symbols": (
+                not self.tokenizer and self.vocab_size < RESERVED_PIECES + len(self.reserved) + 8
+            ),
+        }
+        for reason, applies in refusals.items():
+            if applies:
+                raise ValueError(reason)
+        for symbol in self.reserved:
+            _symbol(symbol)
+        return self

@@ -1,0 +1,34 @@
+"""The cache's entries: folders named by what they were made from, which runs can share."""
+
+import fcntl
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from seqloom.console import say
+from seqloom.files import sweep_partials
+
+_VERSION = 2  # raise it when the same text and settings would be prepared differently
+
+
+def entry(cache: Path, kind: str, *made_from: object) -> Path:
+    return cache / f"{kind}-{hashlib.sha256(repr((_VERSION, made_from)).encode()).hexdigest()[:20]}"
+
+
+@contextmanager
+def making(last_file: Path) -> Iterator[bool]:
+    """Yields whether the caller is to make an entry, which is whole once `last_file` is in it."""
+    if last_file.exists():  # so a whole cache may be read-only
+        yield False
+        return
+    folder = last_file.parent
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say(f"Waiting for another process to finish {folder}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        sweep_partials(folder)
+        yield not last_file.exists()

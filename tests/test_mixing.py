@@ -1,0 +1,81 @@
+"""Whole runs on several corpora, streams and other vocabularies."""
+
+import pytest
+import yaml
+from support import (
+    assert_same_experiment,
+    assert_same_run,
+    cli,
+    cut_back,
+    metrics,
+    torchrun,
+    train,
+    train_arguments,
+    write_corpus,
+)
+
+import seqloom
+from seqloom import SeqloomError
+from seqloom.data.tokenizer import Tokenizer
+
+
+def table(path, pairs, **options):
+    path.write_text("".join(f"{source}\t{target}\n" for source, target in pairs), encoding="utf-8")
+    return {"path": str(path), "source": 0, "target": 1, **options}
+
+
+def setting(key, value):
+    return f"data.{key}={yaml.safe_dump(value, default_flow_style=True, width=10**6).strip()}"
+
+
+def test_one_model_learns_two_targets_by_prefix(tmp_path, pairs, capsys):
+    tasks = {"zh": pairs[:40], "up": [(source, source.upper()) for source, _ in pairs[:40]]}
+    corpora = {name: table(tmp_path / name, text, prefix=f"<2{name}>") for name, text in tasks.items()}
+    settings = [setting("train", corpora), setting("valid", corpora), "model.dropout=0", "train.optimizer=muon"]
+    out = train(tmp_path / "run", *settings, "train.steps=100", "train.cooldown=0.3")
+    last = metrics(out)[-1]
+    assert last["valid/zh/bleu"] > 90 and last["valid/bleu"] == (last["valid/zh/bleu"] + last["valid/up/bleu"]) / 2
+
+    translator, (source, target) = seqloom.load(out), pairs[0]
+    assert translator.translate([f"<2zh> {source}", f"<2up> {source}", "<2up>"]) == [target, source.upper(), ""]
+    assert cli("translate", out, "--prefix", "<2up>", stdin=f"{source}\n\n").stdout == f"{source.upper()}\n\n"
+    parts = translator._encode([f"<2up> {'. '.join([source] * 20)}"])[0]
+    assert len(parts) == 20 and all(translator.vocabulary.source.pieces(ids)[1] == "<2up>" for ids in parts)
+    translator.translate([source])
+    assert "Line 1: no prefix" in capsys.readouterr().err
+    with pytest.raises(SeqloomError, match="trained with <2up>, <2zh>, not with <2fr>"):
+        translator.translate([source], prefix="<2fr>")
+    for change, named in (("weight=2", "weights"), ("prefix=<other>", "prefixes")):
+        with pytest.raises(SeqloomError, match=f"the corpora's {named}: was"):
+            train(out, *settings, "train.steps=100", "train.cooldown=0.3", f"data.train.zh.{change}")
+
+
+def test_a_sampled_stream_with_separate_vocabularies_resumes_on_any_ranks(tmp_path, pairs):
+    for number in range(3):
+        write_corpus(tmp_path / f"part-{number}", pairs[number * 70 :][:70])
+    shards = {"source": f"{tmp_path}/part-*.en", "target": f"{tmp_path}/part-*.zh", "prefix": "say:"}
+    settings = [setting("train", shards), "data.stream=true", "data.subword_sampling=0.1", "data.vocabulary=separate"]
+    settings += ["model.dropout=0", "train.steps=8", "train.save_every=4"]
+    out = train(tmp_path / "whole", *settings)
+    assert_same_run(train(cut_back(out, tmp_path / "again", 4), *settings), out)
+    two = cut_back(out, tmp_path / "two", 4)
+    assert cli("train", *train_arguments(two, *settings), command=torchrun(2)).returncode == 0
+    assert_same_experiment(two, out)
+
+    translator = seqloom.load(out)
+    assert translator.vocabulary.source.id_of("一") == 3 != translator.vocabulary.target.id_of("一")
+    assert translator._encode(["ten"]) == translator._encode(["say: ten"])
+
+
+def test_a_run_keeps_to_the_users_own_tokenizer(tmp_path, pairs, corpus):
+    (own := tmp_path / "own.model").write_bytes(Tokenizer.train([a for a, _ in pairs[:99]], 333).proto)
+    settings = [*corpus, f"data.tokenizer={own}", "train.steps=2"]
+    out = train(tmp_path / "run", *settings)
+    assert (out / "model/tokenizer.model").read_bytes() == own.read_bytes()
+    with pytest.raises(SeqloomError, match="does not keep <sep> whole"):
+        train(tmp_path / "other", *settings, "data.symbols=[<sep>]")
+    own.write_bytes(Tokenizer.train([a for a, _ in pairs[:99]], 334).proto)
+    with pytest.raises(SeqloomError, match=r"data\.tokenizer: not the same content"):
+        train(out, *settings)
+    with pytest.raises(SeqloomError, match="a fork keeps the tokenizer"):
+        train(tmp_path / "fork", *settings, "train.steps=4", f"train.from={out}/checkpoints/step-000002")
