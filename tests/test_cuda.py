@@ -79,8 +79,8 @@ def test_loss_and_gradients_equal_the_cpus(ampere, batch, options, dtype, compil
         torch.compiler.reset()
         model.compile_layers()
     with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
-        loss = model(batch.to(CUDA), 0.1)
-    plain = reference(batch, 0.1)
+        loss = model(batch.to(CUDA), 0.1).total
+    plain = reference(batch, 0.1).total
     assert loss.item() == pytest.approx(plain.item(), rel=tolerance / 10)
     got, expected = (
         torch.cat([g.flatten().cpu() for g in gradients(*each).values()])

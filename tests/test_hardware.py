@@ -75,6 +75,6 @@ def test_activation_checkpointing_repeats_the_dropout_masks():
     model.decoder.layers[0].self_attention.register_forward_hook(lambda *_: calls.append(model.checkpoint_activations))
     for model.checkpoint_activations in (False, True):
         torch.manual_seed(0)
-        found.append(gradients(model(batch), model))
+        found.append(gradients(model(batch).total, model))
     assert calls == [False, True, True]
     torch.testing.assert_close(*found)

@@ -75,7 +75,7 @@ def test_loss_and_gradients_equal_the_padded_reference(options, norm, filler):
     sources, targets = random_sentences(40, seed=1), random_sentences(40, seed=2)
     batch = Batch.from_lists(sources, targets, filler)
     assert len(BucketedAttention(batch.target, batch.source, 4, False, 0).keys.shapes) > 1
-    ours, reference = model(batch, 0.1), padded_loss(model, sources, targets, 0.1)
+    ours, reference = model(batch, 0.1).total, padded_loss(model, sources, targets, 0.1)
     torch.testing.assert_close(ours, reference, rtol=1e-10, atol=0)
     torch.testing.assert_close(gradients(ours, model), gradients(reference, model), rtol=0, atol=1e-9)
 
@@ -87,7 +87,7 @@ def test_chunked_loss_equals_cross_entropy(smoothing, sharpness, monkeypatch):
     torch.manual_seed(0)
     inputs = (sharpness * torch.randn(700, 16)).requires_grad_(), torch.randn(VOCAB, 16, requires_grad=True)
     labels = torch.randint(VOCAB, (700,))
-    ours = loss_module.smoothed_cross_entropy(*inputs, labels, smoothing)
+    ours = loss_module.smoothed_cross_entropy(*inputs, labels, smoothing).total
     plain = F.cross_entropy(F.linear(*inputs), labels, ignore_index=PAD, reduction="sum", label_smoothing=smoothing)
     torch.testing.assert_close(ours, plain, rtol=1e-5, atol=0)
     for got, expected in zip(*(torch.autograd.grad(3 * each, inputs) for each in (ours, plain)), strict=True):
@@ -100,8 +100,8 @@ def test_mixed_precision_follows_fp32(options, dtype, tolerance):
     model = random_model(**options)
     batch = Batch.from_lists(random_sentences(30, seed=1), random_sentences(30, seed=2), 64)
     with torch.autocast("cpu", dtype):
-        narrow = model(batch, 0.1)
-    wide = model(batch, 0.1)
+        narrow = model(batch, 0.1).total
+    wide = model(batch, 0.1).total
     torch.testing.assert_close(narrow, wide, rtol=2e-3, atol=0)
     got, expected = (torch.cat([g.flatten() for g in gradients(each, model).values()]) for each in (narrow, wide))
     assert 0 < (got - expected).norm() < tolerance * expected.norm()
@@ -129,7 +129,7 @@ def test_no_token_sees_the_future_or_another_sentence(options):
 @each_layout
 def test_a_batch_of_filler_alone_has_no_loss_and_no_gradient(options):
     model = random_model(**options)
-    loss = model(Batch.from_lists([], [], 128), 0.1)
+    loss = model(Batch.from_lists([], [], 128), 0.1).total
     assert loss == 0
     assert not any(gradient.any() for gradient in gradients(loss, model).values())
 
@@ -138,8 +138,8 @@ def test_a_batch_of_filler_alone_has_no_loss_and_no_gradient(options):
 def test_each_dropout_acts_in_training_only(key):
     model = random_model(**({key: 0.3} if key else {}))
     batch = Batch.from_lists(random_sentences(5, seed=1), random_sentences(5, seed=2))
-    assert (model(batch) != model(batch)) == bool(key)
-    assert model.eval()(batch) == random_model()(batch)
+    assert (model(batch).total != model(batch).total) == bool(key)
+    assert model.eval()(batch).total == random_model()(batch).total
 
 
 def test_dropout_keeps_the_mean_and_follows_torchs_seed():
@@ -175,6 +175,6 @@ def test_the_flash_call_fits_torchs_signature(causal):
 def test_compiled_layers_equal_eager_ones():
     model = random_model(**ROTARY)
     batch = Batch.from_lists(random_sentences(30, seed=1), random_sentences(30, seed=2), 64)
-    eager = gradients(model(batch, 0.1), model)
+    eager = gradients(model(batch, 0.1).total, model)
     model.compile_layers()
-    torch.testing.assert_close(gradients(model(batch, 0.1), model), eager, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(gradients(model(batch, 0.1).total, model), eager, rtol=1e-3, atol=1e-3)

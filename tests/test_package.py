@@ -6,8 +6,19 @@ import pytest
 from support import ROOT, cli, metrics
 
 # Each part may import from those after it.
-ORDER = ["launch", "trainer", "inference", "model|data", "batch", "config", "files|slurm", "console|errors"]
-CONFINED = {"accelerate": "engine", "deepspeed": "engine", "torch.distributed": "engine", "wandb": "tracking.py"}
+ORDER = [
+    "launch",
+    "diagnosis",
+    "trainer",
+    "tracking",
+    "inference",
+    "model|data",
+    "batch|pictures",
+    "config",
+    "files|slurm",
+    "console|errors",
+]
+CONFINED = {"accelerate": "engine", "deepspeed": "engine", "torch.distributed": "engine", "wandb": "tracking"}
 
 
 def imports(path):

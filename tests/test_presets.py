@@ -102,7 +102,7 @@ def test_a_stock_class_computes_the_same(preset):
     arguments = {"input_ids": source, "attention_mask": source != PAD, "decoder_input_ids": inputs}
     logits = functional_call(stock, state, (), arguments, tie_weights=False).logits
     theirs = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=PAD, reduction="sum")
-    ours = model(Batch.from_lists(sources, targets, 64))
+    ours = model(Batch.from_lists(sources, targets, 64)).total
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=0)
     torch.testing.assert_close(gradients(ours, model), gradients(theirs, model), rtol=1e-3, atol=1e-3)
 

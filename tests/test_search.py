@@ -1,3 +1,4 @@
+from collections import Counter
 from itertools import product
 
 import pytest
@@ -5,8 +6,9 @@ import torch
 from support import LAYOUTS, random_model, random_sentences
 
 from seqloom.batch import BOS, EOS, PAD, UNK, Batch, Packed
+from seqloom.config import SearchConfig
+from seqloom.model import search as searching
 from seqloom.model.decoding import CachedDecoder
-from seqloom.model.search import beam_search
 
 each_layout = pytest.mark.parametrize("options", LAYOUTS.values(), ids=LAYOUTS)
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -24,7 +26,11 @@ def uncached_next(model, source, prefix):
 
 
 def search(model, sources, limits, beam, length_penalty=1.0):
-    return beam_search(model, Packed.from_lists(sources), torch.tensor(limits), beam, length_penalty)
+    return [best for [best] in search_all([model], sources, limits, beam=beam, length_penalty=length_penalty)]
+
+
+def search_all(models, sources, limits, draws=None, **options):
+    return searching.search(models, Packed.from_lists(sources), torch.tensor(limits), SearchConfig(**options), draws)
 
 
 @each_layout
@@ -52,7 +58,7 @@ def test_a_wide_beam_equals_exhaustive_search(length_penalty):
         found, greedy = (search(model, sources, limits, beam, length_penalty) for beam in (400, 1))
         for source, limit, hypothesis, first in zip(sources, limits, found, greedy, strict=True):
             scores = {
-                ids: -float(model(Batch.from_lists([source], [[*ids, EOS]]))) / (length + 1) ** length_penalty
+                ids: -float(model(Batch.from_lists([source], [[*ids, EOS]])).total) / (length + 1) ** length_penalty
                 for length in range(1, limit)
                 for ids in product(words, repeat=length)
             }
@@ -82,3 +88,34 @@ def test_a_sentence_gets_the_same_result_alone_as_in_a_batch(options, beam):
     limits = [len(source) + 3 for source in sources]
     alone = [search(model, [source], [limit], beam)[0].ids for source, limit in zip(sources, limits, strict=True)]
     assert [hypothesis.ids for hypothesis in search(model, sources, limits, beam)] == alone
+
+
+def test_n_best_of_an_ensemble_equals_exhaustive_search():
+    models, source = [random_model(vocab=7, seed=seed).eval() for seed in (0, 1)], [4, 6, EOS]
+
+    def score(ids):
+        each = [model(Batch.from_lists([source], [[*ids, EOS]])).log_probs.exp() for model in models]
+        return float(torch.stack(each).mean(0).log().mean())
+
+    ranked = sorted((ids for length in (1, 2, 3) for ids in product((4, 5, 6), repeat=length)), key=score, reverse=True)
+    [found] = search_all(models, [source], [4], beam=100, n_best=7)
+    assert [tuple(each.ids) for each in found] == ranked[:7]
+    assert [each.score for each in found] == pytest.approx([score(ids) for ids in ranked[:7]], abs=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 2.0}, {"top_k": 2}, {"top_p": 0.7}], ids=str)
+def test_samples_come_as_often_as_they_are_likely(options):
+    model, source, count = random_model(vocab=9, tie_embeddings=False).eval(), [4, 6, EOS], 4000
+    chances = (uncached_next(model, source, [])[4:] / options.get("temperature", 1)).softmax(-1)
+    ordered = chances.sort(descending=True).values
+    kept = options.get("top_k") or int((ordered.cumsum(0) < options.get("top_p", 2)).sum()) + 1
+    chances[chances < ordered[:kept][-1]] = 0
+    [found] = search_all([model], [source], [3], torch.rand(1, 3, count), sample=True, n_best=count, **options)
+    firsts = Counter(each.ids[0] for each in found)
+    assert [firsts[token] / count for token in range(4, 9)] == pytest.approx(
+        (chances / chances.sum()).tolist(), abs=0.03
+    )
+    for each in found[::500]:
+        assert each.score == pytest.approx(
+            float(model(Batch.from_lists([source], [[*each.ids, EOS]])).log_probs.mean()), abs=1e-5
+        )

@@ -25,6 +25,6 @@ def test_a_stored_run_translates_and_resumes(folder, tmp_path, monkeypatch):
                 translator.vocabulary.source.encode(sides[0]), translator.vocabulary.target.encode(sides[1])
             )
         )
-        assert loss.item() == pytest.approx(expected["loss"], rel=1e-4)
+        assert loss.total.item() == pytest.approx(expected["loss"], rel=1e-4)
     out = seqloom.train("run/config.yaml", "train.steps=64", "train.log_every=1")
     assert [row["train/loss"] for row in metrics(out)[-4:]] == pytest.approx(expected["next losses"], rel=1e-4)

@@ -1,11 +1,12 @@
 import json
 import shutil
+import subprocess
 import sys
 from random import Random
 
 import pytest
 import torch
-from support import cli, write_corpus
+from support import SEQLOOM, cli, train, write_corpus
 
 import seqloom
 from seqloom import SeqloomError
@@ -111,8 +112,64 @@ def test_a_damaged_model_file_is_named(trained, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("lines", "options", "message"), [("one", {}, "list of lines"), ([], {"beams": 2}, "did you mean beam")]
+    ("lines", "options", "message"),
+    [
+        ("one", {}, "list of lines"),
+        ([], {"beams": 2}, "did you mean beam"),
+        ([], {"top_k": 2}, "top_k needs sample"),
+        ([], {"sample": True, "beam": 3}, "sampling has no beam"),
+    ],
 )
 def test_a_wrong_call_is_refused(translator, lines, options, message):
     with pytest.raises(SeqloomError, match=message):
         translator.translate(lines, **options)
+
+
+def test_n_best_gives_scores_that_score_agrees_with(trained, translator, tmp_path):
+    rows = [
+        line.split("\t")
+        for line in cli("translate", trained, "--n-best", 3, stdin="ten cats\n\nten\n").stdout.splitlines()
+    ]
+    assert [row[0] for row in rows] == list("111222333") and rows[3] == ["2", "0.0000", ""]
+    scores = [float(row[1]) for row in rows[:3]]
+    assert scores == sorted(scores, reverse=True) and len({row[2] for row in rows[:3]}) == 3
+    assert [rows[0][2]] == translator.translate(["ten cats"])
+
+    pairs = [("ten cats", rows[0][2]), ("ten cats", "三本书"), ("", ""), ("ten " * 5000, "十")]
+    source, target = write_corpus(tmp_path / "pairs", pairs)
+    result = cli("score", trained, "--source", source, "--target", target, "--per-token")
+    found = [float(line) for line in result.stdout.splitlines()]
+    assert found[0] == pytest.approx(scores[0], abs=1e-3) and found[3] < found[1] < found[0] and len(found) == 4
+    assert "Line 4: a side has over 4096 tokens" in result.stderr
+    tokens = len(translator.vocabulary.target.encode([rows[0][2]])[0])
+    assert translator.score(*zip(*pairs[:1], strict=True)) == pytest.approx([found[0] * tokens], abs=1e-4)
+
+
+def test_a_sample_depends_on_the_seed_and_the_line_alone(translator, monkeypatch):
+    lines, options = ["ten cats", "March 3, 1987"] * 15, {"sample": True, "temperature": 2}
+    first = translator.translate(lines, **options)
+    assert len(set(first)) > 15 and first != translator.translate(lines, seed=2, **options)
+    monkeypatch.setattr("seqloom.inference.translator.CHUNK_LINES", 7)
+    assert translator.translate(lines, batch_tokens=1, **options) == first
+    assert translator.translate(lines, top_k=1, **options) == translator.translate(lines, beam=1)
+
+
+def test_an_ensemble_needs_one_vocabulary(trained, translator, tmp_path, corpus):
+    earlier = trained / "checkpoints/step-000100"
+    scores = [
+        each.score(["ten cats"], ["十只猫"])[0]
+        for each in (translator, seqloom.load(earlier), seqloom.load([trained, earlier]))
+    ]
+    assert len(set(scores)) == 3 and scores[2] > sum(scores[:2]) / 2
+    assert cli("translate", trained, earlier, stdin="forty-two books").stdout == "四十二本书\n"
+    with pytest.raises(SeqloomError, match="an ensemble needs one vocabulary"):
+        seqloom.load([trained, train(tmp_path, *corpus, "train.steps=1")])
+
+
+def test_standard_input_is_answered_before_it_ends(trained):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
+    with subprocess.Popen([*SEQLOOM, "translate", trained], **pipes) as process:
+        for line, expected in (("forty-two books", "四十二本书\n"), ("", "\n")):
+            print(line, file=process.stdin, flush=True)
+            assert process.stdout.readline() == expected
+    assert process.returncode == 0

@@ -47,8 +47,8 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfi
     else:
         path = Path(source).expanduser()
         settings = {"out": f"runs/{path.stem}"} | _read(path if path.is_file() else _preset(str(source)))
-    if preset := settings.pop("preset", None):
-        settings = _merge(_read(_preset(str(preset))), settings)
+    preset = settings.pop("preset", None)
+    settings = _merge(_read(_preset(str(preset))) if preset else {}, settings)
     for override in overrides:
         settings = _merge(settings, _parse_override(override))
     return check(RunConfig, settings)
@@ -121,6 +121,8 @@ def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
         elif isinstance(value, Mapping):
             whole_corpus = {"source", "target"} <= value.keys()
             value = _merge(below if isinstance(below, Mapping) and not whole_corpus else {}, value)
+        if key == "steps":  # the later holds within a layer too
+            merged.pop("minutes", None)
         merged[key] = value
     return merged
 
@@ -148,7 +150,7 @@ def _explain(error: ValidationError, known: list[str]) -> str:
                 key = key.rpartition(".")[0]
             wanted = "should hold keys and values" if problem["type"] == "model_type" else problem["msg"]
             problems.setdefault(key, f"{wanted.removeprefix('Input ')}, not {problem['input']!r}")
-    return "\n".join(f"{key}: {message}" for key, message in problems.items())
+    return "\n".join(f"{key}: {message}" if key else message for key, message in problems.items())
 
 
 def _known_keys(kind: type[Section]) -> list[str]:

@@ -8,6 +8,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, mod
 from seqloom.config.data import DataConfig
 from seqloom.config.kinds import Count, Fraction, Location, Section
 
+ARTIFACT = "wandb://"  # begins the name of a W&B artifact, where a folder could stand
+
 
 class ModelConfig(Section):
     d_model: Count = 256
@@ -43,6 +45,7 @@ class ModelConfig(Section):
 
 class TrainConfig(Section):
     steps: Count = 1000
+    minutes: PositiveFloat | None = None
     batch_tokens: Count = 4096
     optimizer: Literal["adam", "muon"] = "adam"
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
@@ -59,7 +62,13 @@ class TrainConfig(Section):
     eval_every: Count = 200
     save_every: Count = 200
     keep_checkpoints: Count = 3
-    fork_from: Location | None = Field(default=None, alias="from")
+    best_by: Literal["bleu", "chrf", "loss"] = "bleu"
+    patience: Count | None = None
+    average: Count = 1
+    ema: Fraction = 0.0
+    fork_from: Annotated[str, Field(pattern=f"^{ARTIFACT}.+")] | Location | None = Field(
+        default=None, alias="from", union_mode="left_to_right"
+    )
 
     @property
     def cooldown_start(self) -> int:
@@ -97,6 +106,9 @@ class WandbConfig(Section):
     project: str | None = None
     entity: str | None = None
     name: str | None = None
+    samples: bool = True
+    weights: bool = True
+    artifact_minutes: NonNegativeFloat = 60
 
 
 class SearchConfig(Section):
@@ -106,6 +118,28 @@ class SearchConfig(Section):
     length_penalty: NonNegativeFloat = 1.0
     batch_tokens: Count = 8192
     prefix: str = ""
+    n_best: Count = 1
+    sample: bool = False
+    temperature: PositiveFloat = 1.0
+    top_k: Count | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    seed: NonNegativeInt = 1
+
+    @property
+    def width(self) -> int:
+        """Hypotheses at a time, for each sentence."""
+        return self.n_best if self.sample else max(self.beam, self.n_best)
+
+    @model_validator(mode="after")
+    def _check_method(self) -> Self:
+        given = self.model_fields_set
+        if not self.sample and (unused := sorted(given & {"temperature", "top_k", "top_p"})):
+            raise ValueError(f"{unused[0]} needs sample")
+        if "beam" in given and self.beam > 1 and self.sample:
+            raise ValueError("sampling has no beam; n_best gives several samples")
+        if "beam" in given and self.beam < self.n_best and not self.sample:
+            raise ValueError(f"n_best ({self.n_best}) cannot exceed beam ({self.beam})")
+        return self
 
 
 class RunConfig(Section):

@@ -88,10 +88,10 @@ def decode(stream: Any, name: str, encoding: str = "utf-8") -> Iterator[str]:
 
 def split_lines(blocks: Iterable[str], name: str) -> Iterator[str]:
     """Only LF ends a line: real corpora have CR, U+0085 and U+2028 inside sentences."""
-    return chain.from_iterable(_line_blocks(blocks, name))
+    return chain.from_iterable(line_blocks(blocks, name))
 
 
-def _line_blocks(blocks: Iterable[str], name: str) -> Iterator[list[str]]:
+def line_blocks(blocks: Iterable[str], name: str) -> Iterator[list[str]]:
     rest, number = "", 1
     for block in chain(blocks, [None]):
         text = rest + (block or "")

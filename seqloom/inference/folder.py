@@ -1,6 +1,7 @@
 """The model folder: `model.safetensors`, `tokenizer.model` and `config.json`. A checkpoint is one too."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -30,6 +31,14 @@ def save_translator(translator: Translator, weights: dict[str, Tensor], folder: 
     text = {"max_length": model.max_length, "seen": asdict(translator.seen), "prefixes": vocabulary.prefixes}
     write_json(folder / CONFIG, {"model": model.config.model_dump(), **sizes, **text})
     return [folder / name for name in (WEIGHTS, *vocabulary.files, CONFIG)]
+
+
+def load_ensemble(paths: Sequence[Path], device: str | None = None) -> Translator:
+    first, *others = (load_translator(path, device) for path in paths)
+    for path, other in zip(paths[1:], others, strict=True):
+        if other.vocabulary.files != first.vocabulary.files:
+            raise SeqloomError(f"an ensemble needs one vocabulary, but {path} has another than {paths[0]}")
+    return replace(first, partners=[other.model for other in others])
 
 
 def load_translator(path: Path, device: str | None = None) -> Translator:

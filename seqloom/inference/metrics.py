@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 
 from sacrebleu.metrics import BLEU, CHRF
 
@@ -29,11 +30,15 @@ class Scorer:
     def signature(self) -> str:
         return str(self._bleu.get_signature())
 
+    @cached_property
+    def _chrf(self) -> CHRF:
+        return CHRF(references=self.references)
+
     def bleu(self, translations: Sequence[str]) -> float:
         return self._bleu.corpus_score(translations, None).score
 
     def chrf(self, translations: Sequence[str]) -> float:
-        return CHRF().corpus_score(translations, self.references).score
+        return self._chrf.corpus_score(translations, None).score
 
 
 def _language(text: str) -> str:

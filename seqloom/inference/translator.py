@@ -1,30 +1,47 @@
 """A model with its tokenizer: lines in, lines out."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
+from math import inf
+from statistics import fmean
+from typing import TypeVar
 
+import numpy as np
 import torch
 
-from seqloom.batch import Packed
+from seqloom.batch import EOS, Batch, Packed
 from seqloom.config import SearchConfig, check
 from seqloom.console import say
 from seqloom.data.pairs import Lengths
 from seqloom.data.tokenizer import Vocabulary, prefixed
 from seqloom.errors import SeqloomError
 from seqloom.inference.segments import join_parts, split_line
-from seqloom.model.search import beam_search
+from seqloom.model.decoding import mean_probability
+from seqloom.model.probes import source_attention
+from seqloom.model.search import Hypothesis, search
 from seqloom.model.transformer import Transformer
 
+T = TypeVar("T")
+
+CHUNK_LINES = 5000  # sorted by length together
 _SPARE_TOKENS = 10
-_CHUNK_LINES = 5000  # sorted by length together
+_MOST_SCORED_TOKENS = 4096  # attention's cost grows with the square
 
 
 @dataclass(frozen=True)
 class Translation:
     text: str
+    score: float  # log-probability / length ** length_penalty; of a line in parts, their mean
     parts: int  # that the line was translated in; 0 for a blank
     unfinished: bool  # it ran into the length limit
+
+
+@dataclass(frozen=True)
+class Attention:
+    source: list[str]  # pieces
+    target: list[str]
+    weights: torch.Tensor  # [layers, heads, target, source]
 
 
 @dataclass
@@ -32,47 +49,104 @@ class Translator:
     model: Transformer
     vocabulary: Vocabulary
     seen: Lengths
+    partners: Sequence[Transformer] = ()  # the rest of an ensemble
 
     def translate(self, lines: Iterable[str], **options: float | str) -> list[str]:
         """One translation for each line, in order. `options` are those of `SearchConfig`."""
-        if isinstance(lines, str):
-            raise SeqloomError("translate takes a list of lines, not one string")
-        return list(self.stream(lines, check(SearchConfig, options)))
+        if options.get("n_best", 1) != 1:
+            raise SeqloomError("translate gives one translation for each line: call n_best for more")
+        return [best.text for best, *_ in self.n_best(lines, 1, **options)]
 
-    def stream(self, lines: Iterable[str], search: SearchConfig) -> Iterator[str]:
-        """Translate lazily, and name at the end the lines that needed special care."""
-        lines, number = iter(lines), 0
-        split, unfinished, unmarked = [], [], []
-        prefixes = self.vocabulary.prefixes
-        if search.prefix and search.prefix not in prefixes:
-            known = ", ".join(filter(None, prefixes))
-            raise SeqloomError(f"prefix: the model was trained with {known or 'none'}, not with {search.prefix}")
-        while chunk := [prefixed(search.prefix, line.strip()) for line in islice(lines, _CHUNK_LINES)]:
-            for line, translation in zip(chunk, self.search(chunk, search), strict=True):
-                number += 1
-                if line and self.vocabulary.split_prefix(line)[0] not in prefixes:
-                    unmarked.append(number)
-                if translation.parts > 1:
-                    split.append(number)
-                if translation.unfinished:
-                    unfinished.append(number)
-                yield translation.text
-        longest = self.seen.longest_source
-        _report(split, f"longer than any line in training ({longest} tokens), so split and translated in parts")
-        _report(unmarked, f"no prefix, though every line in training had one of {', '.join(prefixes)}")
-        _report(unfinished, "the translation reached its length limit, and may be cut short")
+    def n_best(self, lines: Iterable[str], count: int, /, **options: float | str) -> list[list[Translation]]:
+        """`count` translations for each line, best first."""
+        chunks = self.stream(chunked(_lines(lines)), check(SearchConfig, options | {"n_best": count}))
+        return [each for chunk in chunks for each in chunk]
 
-    def search(self, lines: Sequence[str], search: SearchConfig) -> list[Translation]:
+    def score(
+        self, sources: Iterable[str], targets: Iterable[str], per_token: bool = False, **options: float | str
+    ) -> list[float]:
+        """The natural log-probability of each target, EOS included, given its source."""
+        sources, targets = list(_lines(sources)), list(_lines(targets))
+        if len(sources) != len(targets):
+            raise SeqloomError(f"there are {len(sources)} sources and {len(targets)} targets")
+        chunks = self.stream_scores(
+            chunked(zip(sources, targets, strict=True)), check(SearchConfig, options), per_token
+        )
+        return [each for chunk in chunks for each in chunk]
+
+    def stream(self, chunks: Iterable[Sequence[str]], options: SearchConfig) -> Iterator[list[list[Translation]]]:
+        """Translate a chunk at a time, and name at the end the lines that needed special care."""
+        prefixes, longest, done = self.vocabulary.prefixes, self.seen.longest_source, 0
+        split = _Note(f"longer than any line in training ({longest} tokens), so split and translated in parts")
+        unmarked = _Note(f"no prefix, though every line in training had one of {', '.join(prefixes)}")
+        unfinished = _Note("the translation reached its length limit, and may be cut short")
+        for chunk in chunks:
+            lines = self._with_prefix(chunk, options)
+            found = self.search(lines, options, done)
+            for line, (best, *_) in zip(lines, found, strict=True):
+                done += 1
+                split.add(done, best.parts > 1)
+                unmarked.add(done, bool(line) and self.vocabulary.split_prefix(line)[0] not in prefixes)
+                unfinished.add(done, best.unfinished)
+            yield found
+        for note in (split, unmarked, unfinished):
+            note.say()
+
+    def stream_scores(
+        self, chunks: Iterable[Sequence[tuple[str, str]]], options: SearchConfig, per_token: bool
+    ) -> Iterator[list[float]]:
+        learned = [model.max_length for model in self._models if model.config.positions == "learned"]
+        limit, done = min(learned, default=_MOST_SCORED_TOKENS), 0
+        too_long = _Note(f"a side has over {limit} tokens, so the score is -inf")
+        for chunk in chunks:
+            lines = self._with_prefix([source for source, _ in chunk], options)
+            sources = self.vocabulary.source.encode([prefixed(*self.vocabulary.split_prefix(line)) for line in lines])
+            targets = self.vocabulary.target.encode([target.strip() for _, target in chunk])
+            sizes = [max(len(source), len(target)) for source, target in zip(sources, targets, strict=True)]
+            scores = [-inf] * len(chunk)
+            for rows in length_batches(sizes, options.batch_tokens):
+                if rows := [row for row in rows if sizes[row] <= limit]:
+                    batch = Batch.from_lists([sources[row] for row in rows], [targets[row] for row in rows])
+                    for row, total in zip(rows, self._log_probs(batch), strict=True):
+                        scores[row] = total / len(targets[row]) if per_token else total
+            for size in sizes:
+                too_long.add(done := done + 1, size > limit)
+            yield scores
+        too_long.say()
+
+    def search(self, lines: Sequence[str], options: SearchConfig, before: int = 0) -> list[list[Translation]]:
+        """A sample depends on the seed and on the line's number, for which `before` lines count."""
         parts = self._encode([line.strip() for line in lines])
-        found = iter(self._search([ids for line in parts for ids in line], search))
-        translations = []
-        for line in parts:
-            results = list(islice(found, len(line)))
-            # The model can spell any byte, and a line break would misalign the output.
-            texts = (" ".join(self.vocabulary.target.decode(ids).splitlines()).strip() for ids in results)
-            unfinished = any(len(ids) + 1 == self._limit(part) for ids, part in zip(results, line, strict=True))
-            translations.append(Translation(join_parts(texts), len(line), unfinished))
-        return translations
+        places = [(before + row, part) for row, line in enumerate(parts) for part in range(len(line))]
+        found = iter(self._search([ids for line in parts for ids in line], places, options))
+        each_line = ((line, list(islice(found, len(line)))) for line in parts)
+        return [[self._join(line, results, rank) for rank in range(options.n_best)] for line, results in each_line]
+
+    def attention(self, line: str, translation: str | None = None) -> Attention:
+        """Between a line, or its first part, and the given translation or the greedy one."""
+        parts = self._encode([line.strip()])[0]
+        if not parts:
+            raise SeqloomError("there is no text to attend to")
+        if translation is None:
+            target = [*self._search(parts[:1], [(0, 0)], SearchConfig(beam=1))[0][0].ids, EOS]
+        else:
+            target = self.vocabulary.target.encode([translation.strip()])[0][: self.model.max_length]
+        weights = source_attention(self.model, Batch.from_lists(parts[:1], [target]).to(self._device)).cpu()
+        return Attention(self.vocabulary.source.pieces(parts[0]), self.vocabulary.target.pieces(target), weights)
+
+    @property
+    def _models(self) -> list[Transformer]:
+        return [self.model, *self.partners]
+
+    @property
+    def _device(self) -> torch.device:
+        return self.model.output_weight.device
+
+    def _with_prefix(self, lines: Sequence[str], options: SearchConfig) -> list[str]:
+        if options.prefix and options.prefix not in self.vocabulary.prefixes:
+            known = ", ".join(filter(None, self.vocabulary.prefixes))
+            raise SeqloomError(f"prefix: the model was trained with {known or 'none'}, not with {options.prefix}")
+        return [prefixed(options.prefix, line.strip()) for line in lines]
 
     def _encode(self, lines: list[str]) -> list[list[list[int]]]:
         """Each line as the parts to translate: none for a blank, and several for an over-long one."""
@@ -87,19 +161,43 @@ class Translator:
                 parts.append(tokenizer.encode([prefixed(prefix, part) for part in split_line(text, tokenizer, room)]))
         return parts
 
-    def _search(self, sources: list[list[int]], search: SearchConfig) -> list[list[int]]:
-        device = self.model.output_weight.device
-        found: dict[int, list[int]] = {}
-        for rows in length_batches([len(ids) for ids in sources], search.batch_tokens // search.beam):
-            source = Packed.from_lists([sources[row] for row in rows]).to(device)
-            limits = torch.tensor([self._limit(sources[row]) for row in rows], device=device)
-            hypotheses = beam_search(self.model, source, limits, search.beam, search.length_penalty)
-            found |= {row: hypothesis.ids for row, hypothesis in zip(rows, hypotheses, strict=True)}
+    def _search(
+        self, sources: list[list[int]], places: list[tuple[int, int]], options: SearchConfig
+    ) -> list[list[Hypothesis]]:
+        found: dict[int, list[Hypothesis]] = {}
+        for rows in length_batches([len(ids) for ids in sources], options.batch_tokens // options.width):
+            source = Packed.from_lists([sources[row] for row in rows]).to(self._device)
+            limits, draws = [self._limit(sources[row]) for row in rows], None
+            if options.sample:
+                generators = (np.random.default_rng([options.seed, *places[row]]) for row in rows)
+                drawn = [each.random((max(limits), options.n_best), np.float32) for each in generators]
+                draws = torch.from_numpy(np.stack(drawn)).to(self._device)
+            hypotheses = search(self._models, source, torch.tensor(limits, device=self._device), options, draws)
+            found |= zip(rows, hypotheses, strict=True)
         return [found[row] for row in range(len(sources))]
+
+    def _join(self, sources: list[list[int]], found: list[list[Hypothesis]], rank: int) -> Translation:
+        chosen = [each[min(rank, len(each) - 1)] for each in found]
+        # The model can spell any byte, and a line break would misalign the output.
+        texts = (" ".join(self.vocabulary.target.decode(each.ids).splitlines()).strip() for each in chosen)
+        unfinished = any(len(each.ids) + 1 == self._limit(ids) for each, ids in zip(chosen, sources, strict=True))
+        return Translation(join_parts(texts), fmean([each.score for each in chosen] or [0]), len(chosen), unfinished)
 
     def _limit(self, source: list[int]) -> int:
         """Room for every target in the training corpus, but a quick end for a model that loops."""
-        return min(2 * len(source) + self.seen.target_slack + _SPARE_TOKENS, self.model.max_length)
+        return min(
+            2 * len(source) + self.seen.target_slack + _SPARE_TOKENS, *(each.max_length for each in self._models)
+        )
+
+    @torch.inference_mode()
+    def _log_probs(self, batch: Batch) -> list[float]:
+        tokens = mean_probability([model(batch.to(self._device)).log_probs for model in self._models])
+        return np.add.reduceat(tokens.cpu().double().numpy(), batch.target.offsets[:-1].numpy()).tolist()
+
+
+def chunked(items: Iterable[T]) -> Iterator[list[T]]:
+    items = iter(items)
+    return iter(lambda: list(islice(items, CHUNK_LINES)), [])
 
 
 def length_batches(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
@@ -112,7 +210,26 @@ def length_batches(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
         start += size
 
 
-def _report(numbers: list[int], what: str) -> None:
-    if numbers:
-        more = f" and {len(numbers) - 5} more" if len(numbers) > 5 else ""
-        say(f"Line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:5]))}{more}: {what}")
+def _lines(lines: Iterable[str]) -> Iterable[str]:
+    if isinstance(lines, str):
+        raise SeqloomError("give a list of lines, not one string")
+    return lines
+
+
+@dataclass
+class _Note:
+    """Something to say about some lines."""
+
+    what: str
+    count: int = 0
+    first: list[int] = field(default_factory=list)
+
+    def add(self, number: int, applies: bool) -> None:
+        self.count += applies
+        if applies and len(self.first) < 5:
+            self.first.append(number)
+
+    def say(self) -> None:
+        if self.count:
+            more = f" and {self.count - len(self.first):,} more" * (self.count > len(self.first))
+            say(f"Line{'s' * (self.count > 1)} {', '.join(map(str, self.first))}{more}: {self.what}")

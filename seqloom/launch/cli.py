@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import nullcontext
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,9 +12,12 @@ from typer import Argument, Option
 import seqloom
 from seqloom.console import say
 from seqloom.errors import Interrupted, SeqloomError
+from seqloom.launch.arguments import Config, Overrides
+from seqloom.launch.plot import plot
 
 if TYPE_CHECKING:
     from seqloom.config import SearchConfig
+    from seqloom.inference.translator import Translation
 
 app = typer.Typer(
     help="Train Seq2Seq Transformers: from two text files to a translator.",
@@ -24,9 +27,15 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Config = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or a preset: demo, tiny, small, base, big.")]
-Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=500.")]
-Model = Annotated[Path, Argument(metavar="MODEL", help="A run folder, a checkpoint or a model folder.")]
+app.add_typer(plot, name="plot")
+
+Models = Annotated[
+    list[str],
+    Argument(
+        metavar="MODEL...", help="A run folder, a checkpoint, a model folder or wandb://…; several are an ensemble."
+    ),
+]
+Output = Annotated[Path | None, Option("--output", "-o", help="[default: standard output]")]
 Beam = Annotated[int | None, Option(help="Hypotheses per sentence; 1 is greedy.  [default: 5]")]
 LengthPenalty = Annotated[float | None, Option(help="Scores are divided by length to this power.  [default: 1]")]
 BatchTokens = Annotated[int | None, Option(help="Source tokens times beam, in one batch.  [default: 8192]")]
@@ -63,53 +72,106 @@ def data(config: Config, overrides: Overrides = None, as_json: AsJson = False) -
 
 @app.command()
 def translate(
-    model: Model,
+    models: Models,
     source: Annotated[Path | None, Option("--input", "-i", help="[default: standard input]")] = None,
-    output: Annotated[Path | None, Option("--output", "-o", help="[default: standard output]")] = None,
+    output: Output = None,
     beam: Beam = None,
     length_penalty: LengthPenalty = None,
-    batch_tokens: BatchTokens = None,
+    n_best: Annotated[
+        int | None, Option(help="Print this many for each line, as NUMBER, SCORE, TEXT with tabs.")
+    ] = None,
+    sample: Annotated[bool, Option("--sample", help="Draw each token by its probability, with no beam.")] = False,
+    temperature: Annotated[float | None, Option(help="Of sampling.  [default: 1]")] = None,
+    top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample among the likeliest tokens that make up this share.")] = None,
+    seed: Annotated[int | None, Option(help="Of sampling.  [default: 1]")] = None,
     prefix: Prefix = None,
+    batch_tokens: BatchTokens = None,
     device: Device = None,
 ) -> None:
-    """Translate text: one line out for each line in."""
-    from seqloom.data.text import decode, read_lines, split_lines
-
-    search = _search(beam=beam, length_penalty=length_penalty, batch_tokens=batch_tokens, prefix=prefix)
-    if source and output and output.is_file() and output.samefile(source):
-        raise SeqloomError(f"{output} is both the input and the output")
-    translator = seqloom.load(model, device)
-    # All input is read first, so that a bad line is found before the output is overwritten.
-    lines = list(
-        read_lines(source) if source else split_lines(decode(sys.stdin.buffer, "standard input"), "standard input")
+    """Translate text of any size: one line out for each line in."""
+    sampling = {"sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    search = _search(
+        beam=beam, length_penalty=length_penalty, n_best=n_best, prefix=prefix, batch_tokens=batch_tokens, **sampling
     )
-    with output.open("wb") if output else nullcontext(sys.stdout.buffer) as file:
-        file.writelines(f"{text}\n".encode() for text in translator.stream(lines, search))
+
+    from seqloom.data.text import read_lines
+    from seqloom.inference.translator import chunked
+    from seqloom.launch.lines import count_ahead, standard_input, write_answers
+
+    total = count_ahead(read_lines(source), [source], output) if source else None
+    chunks = seqloom.load(models, device).stream(chunked(read_lines(source)) if source else standard_input(), search)
+    numbers = count(1)
+
+    def answer(found: "list[Translation]") -> str:
+        number = next(numbers)
+        return "\n".join(f"{number}\t{each.score:.4f}\t{each.text}" for each in found) if n_best else found[0].text
+
+    write_answers("Translating", (list(map(answer, chunk)) for chunk in chunks), total, output)
+
+
+@app.command()
+def score(
+    models: Models,
+    source: Annotated[Path, Option(help="Sentences.")],
+    target: Annotated[Path, Option(help="Their translations, line by line.")],
+    output: Output = None,
+    per_token: Annotated[bool, Option("--per-token", help="Divide by the target's tokens.")] = False,
+    prefix: Prefix = None,
+    batch_tokens: BatchTokens = None,
+    device: Device = None,
+) -> None:
+    """Print each target's log-probability given its source, for filtering and reranking."""
+    from seqloom.data.text import read_parallel
+    from seqloom.inference.translator import chunked
+    from seqloom.launch.lines import count_ahead, write_answers
+
+    search = _search(prefix=prefix, batch_tokens=batch_tokens)
+    total = count_ahead(read_parallel(source, target), [source, target], output)
+    pairs = chunked(row[1:] for row in read_parallel(source, target))
+    chunks = seqloom.load(models, device).stream_scores(pairs, search, per_token)
+    write_answers("Scoring", ([f"{each:.6f}" for each in chunk] for chunk in chunks), total, output)
 
 
 @app.command()
 def evaluate(
-    model: Model,
+    models: Models,
     source: Annotated[Path, Option(help="The text to translate.")],
     reference: Annotated[Path, Option(help="Its translation, line by line.")],
     beam: Beam = None,
     length_penalty: LengthPenalty = None,
-    batch_tokens: BatchTokens = None,
     prefix: Prefix = None,
+    batch_tokens: BatchTokens = None,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
     """Translate a test set, and score it with sacreBLEU."""
     from seqloom.data.text import read_parallel
     from seqloom.inference.metrics import Scorer
+    from seqloom.inference.translator import chunked
 
     search = _search(beam=beam, length_penalty=length_penalty, batch_tokens=batch_tokens, prefix=prefix)
     _, sources, references = zip(*read_parallel(source, reference), strict=True)
     scorer = Scorer(references)
-    texts = list(seqloom.load(model, device).stream(sources, search))
+    texts = [best.text for chunk in seqloom.load(models, device).stream(chunked(sources), search) for [best] in chunk]
     bleu, chrf, signature = scorer.bleu(texts), scorer.chrf(texts), scorer.signature
     line = f"BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}"
     print(json.dumps({"bleu": bleu, "chrf": chrf, "signature": signature}) if as_json else line)
+
+
+@app.command()
+def doctor(
+    config: Annotated[str | None, Argument(metavar="[CONFIG]", help="Check this experiment too.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Check the machine, and with CONFIG the data, the masks and that the model can learn."""
+    from seqloom.config import load_config
+
+    settings = load_config(config, overrides or ()) if config else None
+
+    from seqloom.diagnosis.doctor import examine
+
+    raise typer.Exit(0 if examine(settings) else 1)
 
 
 @app.command()

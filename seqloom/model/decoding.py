@@ -1,5 +1,8 @@
 """Runs the decoder one token at a time, keeping the keys and values of earlier tokens."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -57,3 +60,22 @@ class CachedDecoder:
         # A sentence's hypotheses are its queries, so they share one copy of the source.
         query = query.unflatten(0, (len(key), -1)).transpose(1, 2)
         return F.scaled_dot_product_attention(query, key, value, self.mask).transpose(1, 2).flatten(0, 1)
+
+
+class Ensemble:
+    """Decodes with the mean of several models' probabilities."""
+
+    def __init__(self, models: Sequence[Transformer], source: Packed) -> None:
+        self.decoders = [CachedDecoder(model, source) for model in models]
+
+    def step(self, ids: Tensor) -> Tensor:
+        return mean_probability([decoder.step(ids) for decoder in self.decoders])
+
+    def select(self, parents: Tensor, sentences: Tensor) -> None:
+        for decoder in self.decoders:
+            decoder.select(parents, sentences)
+
+
+def mean_probability(log_probs: Sequence[Tensor]) -> Tensor:
+    """As a logarithm."""
+    return log_probs[0] if len(log_probs) == 1 else torch.stack(list(log_probs)).logsumexp(0) - math.log(len(log_probs))

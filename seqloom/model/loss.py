@@ -1,7 +1,7 @@
 """The output projection and label-smoothed cross-entropy in one, a chunk of tokens at a time."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,15 +13,21 @@ _CPU_CHUNK, _GPU_CHUNK = 2**23, 2**27
 _MIN_ROWS = 256
 
 
-def smoothed_cross_entropy(states: Tensor, weight: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-    """states [tokens, d_model], weight [vocab, d_model], labels [tokens] -> the summed loss.
+class Loss(NamedTuple):
+    total: Tensor  # summed over the real tokens. It alone has a gradient
+    log_probs: Tensor  # [tokens], of each label; 0 on filler
+    hits: Tensor  # [tokens], 1 where no token is more likely than the label
 
-    Equals `F.cross_entropy(states @ weight.T, labels, ignore_index=PAD, reduction="sum",
+
+def smoothed_cross_entropy(states: Tensor, weight: Tensor, labels: Tensor, smoothing: float) -> Loss:
+    """states [tokens, d_model], weight [vocab, d_model], labels [tokens].
+
+    The total equals `F.cross_entropy(states @ weight.T, labels, ignore_index=PAD, reduction="sum",
     label_smoothing=smoothing)`, and never holds more than a chunk of the logits.
     """
     with torch.autocast(states.device.type, enabled=False):
         real = (labels != PAD).to(weight.dtype)
-        return _ChunkedLoss.apply(states, weight, labels, real, smoothing, torch.is_grad_enabled())
+        return Loss(*_ChunkedLoss.apply(states, weight, labels, real, smoothing, torch.is_grad_enabled()))
 
 
 def _chunk_rows(states: Tensor, vocab: int) -> int:
@@ -36,13 +42,14 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, states: Tensor, weight: Tensor, labels: Tensor, real: Tensor, smoothing: float, learn: bool
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         narrow_weight, wide = weight.to(states.dtype), weight.dtype
         # Smoothing needs only the mean logit, which is the logit of the mean embedding.
         all_states, mean_embedding = real @ states.to(wide), weight.mean(0)
         loss = -smoothing * all_states @ mean_embedding
         grad_states = torch.outer(real, -smoothing * mean_embedding)
         grad_weight = (-smoothing / len(weight) * all_states).repeat(len(weight), 1)
+        log_probs, hits = real.clone(), real.clone()
         rows = _chunk_rows(states, len(weight))
         buffer = states.new_empty(min(rows, len(states)), len(weight))
         for start in range(0, len(states), rows):
@@ -54,15 +61,18 @@ class _ChunkedLoss(torch.autograd.Function):
             # The top probability cannot underflow, unlike the label's.
             logsumexp = top - probabilities.amax(-1, keepdim=True).to(wide).log()
             loss += ((logsumexp - (1 - smoothing) * right) * counted).sum()
+            log_probs[chunk] *= (right - logsumexp)[:, 0]
+            hits[chunk] *= (right >= top)[:, 0]
             if learn:
                 error = probabilities.gather(1, label).to(wide) - (1 - smoothing)
                 grad_logits = probabilities.scatter_(1, label, error.to(x.dtype))
                 grad_states[chunk] += (grad_logits @ narrow_weight).mul_(counted)
                 grad_weight += grad_logits.T @ (x * counted.to(x.dtype))
         ctx.save_for_backward(grad_states, grad_weight)
-        return loss
+        ctx.mark_non_differentiable(log_probs, hits)
+        return loss, log_probs, hits
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, None, None, None, None]:
         grad_states, grad_weight = ctx.saved_tensors
         return grad_states * grad, grad_weight * grad, None, None, None, None

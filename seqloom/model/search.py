@@ -1,5 +1,6 @@
-"""Batched beam search. A beam of 1 is greedy search."""
+"""Batched beam search and sampling. A beam of 1 is greedy search."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from seqloom.batch import BOS, EOS, PAD, UNK, Packed
-from seqloom.model.decoding import CachedDecoder
+from seqloom.config import SearchConfig
+from seqloom.model.decoding import Ensemble
 from seqloom.model.transformer import Transformer
 
 
@@ -18,46 +20,50 @@ class Hypothesis:
 
 
 @torch.inference_mode()
-def beam_search(
-    model: Transformer, source: Packed, limits: Tensor, beam: int, length_penalty: float
-) -> list[Hypothesis]:
-    """The best translation found for each sentence, of at least one token and at most `limits` with EOS.
+def search(
+    models: Sequence[Transformer], source: Packed, limits: Tensor, options: SearchConfig, draws: Tensor | None = None
+) -> list[list[Hypothesis]]:
+    """Each sentence's `n_best` translations, best first, of at least one token and at most `limits` with EOS.
 
     A hypothesis that ends keeps its place in the beam, so early, unlikely endings cannot stop the search
-    before the best one is complete. No decision depends on another sentence of the batch.
+    before the best one is complete. No decision depends on another sentence of the batch. To sample, give
+    `draws` [sentences, longest limit, n_best], uniform in [0, 1).
     """
-    decoder, device = CachedDecoder(model, source), limits.device
-    best = [Hypothesis([], -inf)] * len(limits)
+    decoder, device, penalty = Ensemble(models, source), limits.device, options.length_penalty
+    found: list[list[Hypothesis]] = [[] for _ in limits]
     # One row for each sentence still being searched:
     sentences = torch.arange(len(limits), device=device)
-    places = torch.full_like(sentences, beam)  # of the beam, not yet taken by ended hypotheses
-    best_score = torch.full((len(limits),), -inf, device=device)
+    places = torch.full_like(sentences, options.width)  # of the beam, not yet taken by ended hypotheses
+    best = torch.full((len(limits), options.n_best), -inf, device=device)  # scores of those, in order
     totals = torch.zeros(len(limits), 1, device=device)  # [sentences, hypotheses] log-probabilities
     ids = torch.full((len(limits), 1), BOS, device=device)  # [sentences * hypotheses, length]
     while len(sentences):
         length = ids.shape[1]
         log_probs = decoder.step(ids[:, -1]).unflatten(0, totals.shape)
         _forbid(log_probs, length, must_end=limits == length)
-        totals, parents, tokens = _extend(totals, log_probs, beam)
-        totals[torch.arange(totals.shape[1], device=device) >= places[:, None]] = -inf
+        if draws is None:
+            totals, parents, tokens = _extend(totals, log_probs, places, options.width)
+        else:
+            totals, parents, tokens = _draw(totals, log_probs, draws[sentences, length - 1], options)
+        parents += log_probs.shape[1] * torch.arange(len(sentences), device=device)[:, None]
 
         ended = (tokens == EOS) & (totals > -inf)
-        score, which = (totals.masked_fill(~ended, -inf) / length**length_penalty).max(-1)
-        better = (score > best_score).nonzero()[:, 0]
-        found = (sentences[better].tolist(), ids[parents[better, which[better]], 1:].tolist(), score[better].tolist())
-        for sentence, pieces, value in zip(*found, strict=True):
-            best[sentence] = Hypothesis(pieces, value)
-        best_score, places = torch.maximum(best_score, score), places - ended.sum(-1)
+        scores = totals.masked_fill(~ended, -inf) / length**penalty
+        good = scores > best[:, -1:]
+        news = sentences[good.nonzero()[:, 0]].tolist(), ids[parents[good], 1:].tolist(), scores[good].tolist()
+        for sentence, pieces, score in zip(*news, strict=True):
+            found[sentence].append(Hypothesis(pieces, score))
+        best, places = torch.cat([best, scores], 1).topk(options.n_best).values, places - ended.sum(-1)
         totals[ended] = -inf
 
         # Log-probabilities only fall, so this is the most that a live hypothesis can still score.
-        hopeful = (totals.amax(-1) / limits**length_penalty > best_score).nonzero()[:, 0]
-        sentences, places, best_score, totals, limits, parents, tokens = (
-            each[hopeful] for each in (sentences, places, best_score, totals, limits, parents, tokens)
+        hopeful = (totals.amax(-1) / limits**penalty > best[:, -1]).nonzero()[:, 0]
+        sentences, places, best, totals, limits, parents, tokens = (
+            each[hopeful] for each in (sentences, places, best, totals, limits, parents, tokens)
         )
         ids = torch.cat([ids[parents.flatten()], tokens.view(-1, 1)], dim=1)
         decoder.select(parents.flatten(), hopeful)
-    return best
+    return [sorted(each, key=lambda one: -one.score)[: options.n_best] or [Hypothesis([], -inf)] for each in found]
 
 
 def _forbid(log_probs: Tensor, length: int, must_end: Tensor) -> None:
@@ -68,11 +74,27 @@ def _forbid(log_probs: Tensor, length: int, must_end: Tensor) -> None:
     log_probs[must_end, :, EOS] = ending
 
 
-def _extend(totals: Tensor, log_probs: Tensor, beam: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The best continuations, as their totals, parent rows and tokens, each [sentences, beam]."""
-    count, width, vocab = log_probs.shape
+def _extend(totals: Tensor, log_probs: Tensor, places: Tensor, beam: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The best continuations, as their totals, parents and tokens, each [sentences, beam]."""
+    _, width, vocab = log_probs.shape
     each = min(beam, vocab)
     log_probs, tokens = log_probs.topk(each)  # no hypothesis can fill more than the whole beam
     totals, chosen = (totals[..., None] + log_probs).flatten(1).topk(min(beam, width * each))
-    parents = chosen // each + width * torch.arange(count, device=totals.device)[:, None]
-    return totals, parents, tokens.flatten(1).gather(1, chosen)
+    totals[torch.arange(totals.shape[1], device=totals.device) >= places[:, None]] = -inf
+    return totals, chosen // each, tokens.flatten(1).gather(1, chosen)
+
+
+def _draw(totals: Tensor, log_probs: Tensor, draws: Tensor, options: SearchConfig) -> tuple[Tensor, Tensor, Tensor]:
+    """As `_extend`, but each hypothesis goes on by itself, with the token that its draw falls on."""
+    parents = torch.arange(log_probs.shape[1], device=draws.device).expand(draws.shape).clone()
+    log_probs = log_probs.expand(*draws.shape, -1)
+    candidates, tokens = log_probs, None
+    if options.top_k or options.top_p < 1:
+        candidates, tokens = log_probs.topk(min(options.top_k or inf, log_probs.shape[-1]))  # type: ignore[arg-type]
+    chances = (candidates / options.temperature).softmax(-1)
+    if options.top_p < 1:
+        chances[chances.cumsum(-1) - chances >= options.top_p] = 0
+    below = chances.cumsum(-1)
+    chosen = torch.searchsorted(below, (1 - draws[..., None]) * below[..., -1:]).clamp(max=below.shape[-1] - 1)
+    picked = chosen if tokens is None else tokens.gather(-1, chosen)
+    return totals + log_probs.gather(-1, picked)[..., 0], parents, picked[..., 0]

@@ -11,7 +11,7 @@ from seqloom.batch import Batch, Packed
 from seqloom.config import ModelConfig
 from seqloom.model.attention import Attend, within_sentences
 from seqloom.model.layers import DecoderLayer, EncoderLayer, KeyValue, in_compute_precision, make_norm
-from seqloom.model.loss import smoothed_cross_entropy
+from seqloom.model.loss import Loss, smoothed_cross_entropy
 from seqloom.model.pointwise import Dropout
 from seqloom.model.positions import PositionalEncoding, Rotation
 
@@ -49,8 +49,7 @@ class Transformer(nn.Module):
         self.decoder = Stack(config, max_length, [DecoderLayer(config) for _ in range(config.decoder_layers)])
         self.apply(partial(self._initialise, torch.Generator().manual_seed(seed)))
 
-    def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
-        """The loss, summed over the batch's real target tokens."""
+    def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Loss:
         return smoothed_cross_entropy(self.states(batch), self.output_weight, batch.labels, label_smoothing)
 
     def states(self, batch: Batch) -> Tensor:

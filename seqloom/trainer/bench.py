@@ -1,8 +1,5 @@
 """Times real updates, with the real loader and optimizer, and keeps nothing."""
 
-import re
-import resource
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -10,7 +7,6 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import numpy as np
-import torch
 
 from seqloom.batch import EOS, UNK
 from seqloom.config import DataConfig, RunConfig
@@ -23,6 +19,7 @@ from seqloom.data.store import Store, StoreWriter
 from seqloom.data.survey import survey
 from seqloom.trainer.engine import Engine, Ranks, resolve_hardware
 from seqloom.trainer.engine.hardware import describe
+from seqloom.trainer.meters import Meters
 
 
 def bench(config: RunConfig, seconds: float) -> dict[str, float] | None:
@@ -36,14 +33,8 @@ def bench(config: RunConfig, seconds: float) -> dict[str, float] | None:
         updates = until_done.enter_context(closing(engine.updates(data, Position())))
         _train(engine, updates, 0)  # compilation must not use up the warm-up
         _train(engine, updates, seconds)
-        source_rate, target_rate = _train(engine, updates, seconds)
-    memory = max(ranks.gather(_peak_memory(ranks.device)))
-    peak = sum(ranks.gather(_matmul_peak(ranks.device, hardware.dtype)))
-    figures = {
-        "tokens_per_s": target_rate,
-        "mfu": _flops(engine, source_rate, target_rate) / peak,
-        "peak_memory_mb": memory / 2**20,
-    }
+        speed = _train(engine, updates, seconds)
+    figures = {name: speed[f"speed/{name}"] for name in ("tokens_per_s", "mfu", "peak_memory_mb")}
     return figures if ranks.is_main else None
 
 
@@ -65,44 +56,9 @@ def _prepare(config: DataConfig, until: ExitStack) -> tuple[TrainingData, tuple[
     return Store(scratch), (config.vocab_size, None)
 
 
-def _train(engine: Engine, updates: Iterator[Update], seconds: float) -> tuple[float, float]:
-    """Source and target tokens per second."""
-    began, source_tokens, tokens = _clock(engine.ranks.device), 0, 0
-    for update in updates:
-        source_tokens, tokens = source_tokens + update.source_tokens, tokens + update.tokens
+def _train(engine: Engine, updates: Iterator[Update], seconds: float) -> dict[str, float]:
+    meters, began = Meters(engine), perf_counter()
+    for update in meters.watching(updates):
         if engine.step(1, update, stop=perf_counter() - began >= seconds).stop:
             break
-    elapsed = _clock(engine.ranks.device) - began
-    return source_tokens / elapsed, tokens / elapsed
-
-
-def _flops(engine: Engine, source_tokens: float, target_tokens: float) -> float:
-    """Six for each weight that a token is multiplied by. Attention scores and the optimizer do not count."""
-    flops = 6 * engine.model.vocab_size * engine.config.model.d_model * target_tokens
-    for shard in engine.strategy.shards:
-        if ".layers." in shard.name and len(shard.shape) == 2:
-            reads_source = re.search(r"^encoder|cross_attention\.(key|value)", shard.name)
-            flops += 6 * shard.shape.numel() * (source_tokens if reads_source else target_tokens)
-    return flops
-
-
-def _matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
-    size = 8192 if device.type == "cuda" else 1024
-    matrix = torch.randn(size, size, device=device, dtype=dtype)
-    fastest, deadline = float("inf"), perf_counter() + 0.5
-    while (began := _clock(device)) < deadline:
-        torch.mm(matrix, matrix.T)
-        fastest = min(fastest, _clock(device) - began)
-    return 2 * size**3 / fastest
-
-
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def _clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return perf_counter()
+    return meters.read(1)

@@ -24,6 +24,7 @@ from seqloom.trainer.engine.ranks import Channel
 from seqloom.trainer.engine.update import LossScale
 
 MANIFEST = "checkpoint.json"
+BEST_WEIGHTS = "best.safetensors"  # an average that validated better than the weights themselves
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,16 @@ class Checkpoint:
     folder: Path
     step: int
     cursor: int  # pairs read so far
-    best: dict[str, float] | None  # the step and scores of the best validation so far
+    best: dict[str, Any] | None  # the step and scores of the best validation so far
     config: RunConfig
     digests: dict[str, str]  # of the corpora
     adam_steps: dict[str, int]
     loss_scale: dict[str, Any] | None
     files: dict[str, str]  # SHA-256 by name
     bookmark: dict[str, Any] | None = None  # of a stream
+    stale: int = 0  # validations since the best
+    skipped: int = 0  # updates
+    run_id: str | None = None
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -88,7 +92,9 @@ class CheckpointWriter:
         self._thread = until_done.enter_context(ThreadPoolExecutor(1, thread_name_prefix="checkpoint"))
         self._writing: Future[None] | None = None
 
-    def save(self, folder: Path, position: dict[str, Any], then: Callable[[], None]) -> None:
+    def save(
+        self, folder: Path, position: dict[str, Any], best: dict[str, Tensor] | None, then: Callable[[], None]
+    ) -> None:
         """All ranks call this. `then` runs on the main one, once the checkpoint is whole."""
         self.wait()
         engine, is_main = self.engine, self._channel.is_main
@@ -99,13 +105,15 @@ class CheckpointWriter:
             for moment, values in state.items()
             if shard.size and (is_main or engine.strategy.zero_stage)
         }
+        others = {f"optimizer-{self._channel.rank:05d}.safetensors": moments}
+        others[BEST_WEIGHTS] = {name: _to_host(value) for name, value in (best or {}).items() if is_main}
         manifest = position | {
             "config": engine.config.as_dict(),
             "digests": self.digests,
             "adam_steps": {name: int(steps) for name, steps in engine.optimizer.steps.items()},
             "loss_scale": asdict(engine.loss_scale) if engine.loss_scale else None,
         }
-        self._writing = self._thread.submit(self._write, folder, weights, moments, manifest, then)
+        self._writing = self._thread.submit(self._write, folder, weights, others, manifest, then)
 
     def check(self) -> None:
         """Raise the error of a write that has failed."""
@@ -121,7 +129,7 @@ class CheckpointWriter:
         self,
         folder: Path,
         weights: dict[str, Tensor],
-        moments: dict[str, Tensor],
+        others: dict[str, dict[str, Tensor]],
         manifest: dict[str, Any],
         then: Callable[[], None],
     ) -> None:
@@ -130,8 +138,7 @@ class CheckpointWriter:
 
         def write_share() -> dict[str, str]:
             paths = save_translator(self.translator, weights, scratch) if channel.is_main else []
-            if moments:
-                paths.append(save_tensors(moments, scratch / f"optimizer-{channel.rank:05d}.safetensors"))
+            paths += [save_tensors(tensors, scratch / name) for name, tensors in others.items() if tensors]
             return {path.name: _sha256(path) for path in paths}
 
         def finish(shares: list[dict[str, str]]) -> None:

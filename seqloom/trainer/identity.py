@@ -10,7 +10,17 @@ from seqloom.errors import SeqloomError
 
 # Paths are compared through the digests of their content.
 _PATHS = ("data.train*", "data.valid*", "data.tokenizer*", "train.from")
-_FREE_ON_RESUME = ("out", "hardware.*", "wandb.*", "*_every", "train.keep_checkpoints", "data.cache", *_PATHS)
+_FREE_ON_RESUME = (
+    "out",
+    "hardware.*",
+    "wandb.*",
+    "*_every",
+    "train.keep_checkpoints",
+    "train.patience",
+    "train.average",
+    "data.cache",
+    *_PATHS,
+)
 
 
 def check_resume(
@@ -28,6 +38,10 @@ def check_resume(
         changes,
         "Set another `out`; with train.from=CHECKPOINT, the new run goes on from there.",
     )
+
+
+def is_same_experiment(old: RunConfig, new: RunConfig) -> bool:
+    return all(_matches(key, (*_FREE_ON_RESUME, "train.steps")) for key in _changes(old, new))
 
 
 def check_fork(old: RunConfig, new: RunConfig) -> None:

@@ -4,143 +4,179 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import partial
-from math import isfinite
-from time import perf_counter
+from math import exp, inf, isfinite
+
+from torch import Tensor
 
 from seqloom.config import RunConfig
 from seqloom.console import say
 from seqloom.data.loader import Update
 from seqloom.data.plan import Position
-from seqloom.errors import Interrupted, SeqloomError
+from seqloom.errors import Interrupted
 from seqloom.inference.translator import Translator
+from seqloom.model.transformer import Transformer
+from seqloom.tracking.dashboard import Dashboard, open_dashboard
+from seqloom.trainer.budget import fit_to_budget
 from seqloom.trainer.checkpoint import CheckpointWriter
 from seqloom.trainer.engine import Engine, Hardware, Outcome, Ranks, resolve_hardware
+from seqloom.trainer.health import Health, diverged
+from seqloom.trainer.meters import Meters
 from seqloom.trainer.progress import show_progress
 from seqloom.trainer.run_folder import RunFolder
+from seqloom.trainer.selection import Selection, averaged
 from seqloom.trainer.signals import StopRequests, Watchdog
 from seqloom.trainer.start import Start, start_run
-from seqloom.trainer.tracking import wandb_log
-
-_MOST_SKIPS_IN_A_ROW = 20  # enough for fp16's loss scale to fall from 65,536 to below 1
 
 
-def run(config: RunConfig) -> None:
+def run(config: RunConfig, began: float) -> None:
+    """A time budget counts from `began`, on the monotonic clock."""
     ranks, folder = Ranks(config.hardware.hang_minutes), RunFolder(config)
     with ranks.together(), ExitStack() as until_done:
         hardware = resolve_hardware(config, ranks)
         start = ranks.on_main(lambda: start_run(folder, hardware, ranks, until_done))
-        if start.step < config.train.steps:
-            Trainer(folder, ranks, hardware, start, until_done).train()
-        ranks.on_main(lambda: say(f"Trained for {config.train.steps:,} updates. The model is in {folder.model}"))
+        step, selection = start.step, start.selection
+        if not start.finished:
+            step = Trainer(folder, ranks, hardware, start, until_done, began).train()
+        ranks.on_main(lambda: say(_summary(step, selection, folder)))
 
 
 class Trainer:
     def __init__(
-        self, folder: RunFolder, ranks: Ranks, hardware: Hardware, start: Start, until_done: ExitStack
+        self, folder: RunFolder, ranks: Ranks, hardware: Hardware, start: Start, until_done: ExitStack, began: float
     ) -> None:
-        self.config, self.folder, self.ranks, self.start = start.config, folder, ranks, start
+        self.folder, self.ranks, self.start, self.selection = folder, ranks, start, start.selection
         self.watchdog = until_done.enter_context(Watchdog(hardware.settings.hang_minutes))
         weights = start.checkpoint.weight if start.checkpoint else None
-        self.engine = Engine(ranks, self.config, hardware, start.vocabulary.sizes, until_done, weights)
+        self.engine = engine = Engine(ranks, start.config, hardware, start.vocabulary.sizes, until_done, weights)
+        if start.config.train.minutes:
+            engine.config = fit_to_budget(engine, start, began, self.watchdog.beat)
+            ranks.on_main(lambda: folder.record_plan(engine.config, hardware.settings))
         if start.checkpoint:
-            start.checkpoint.restore_optimizer(self.engine)
-        self.translator = Translator(self.engine.model, start.vocabulary, start.seen)
-        self.writer = CheckpointWriter(self.engine, self.translator, start.digests, until_done)
+            start.checkpoint.restore_optimizer(engine)
+        self.config = engine.config
+        self.translator = Translator(engine.model, start.vocabulary, start.seen)
+        self.writer = CheckpointWriter(engine, self.translator, start.digests, until_done)
+        self.dashboard, self.health = Dashboard(None, self.config), Health(start.skipped, bool(engine.loss_scale))
         self.reporters: list[Callable[[dict[str, float]], None]] = []
-        self.best, self.skips = start.best, 0
+        self._best_weights: dict[str, Tensor] | None = None  # of a new best that is not the model itself
 
-    def train(self) -> None:
+    def train(self) -> int:
+        """Returns the last update."""
         with StopRequests() as stop:
-            with ExitStack() as reports, closing(self.engine.updates(self.start.data, self.start.position)) as updates:
+            updates = self.engine.updates(self.start.data, self.start.position)
+            with ExitStack() as reports, closing(updates):
                 self.ranks.on_main(partial(self._open_reports, reports))
-                finished = self._loop(updates, stop)
+                last = self._loop(updates, stop)
                 self.writer.wait()
             self.ranks.gather(None)  # a launcher kills the other ranks when the first one exits
-        if not finished:
+        if last is None:
             raise Interrupted(stop.signal_number)
+        return last
 
-    def _loop(self, updates: Iterator[Update], stop: StopRequests) -> bool:
-        train = self.config.train
-        tokens, since, save_due = 0, perf_counter(), False
-        for step, update in zip(range(self.start.step + 1, train.steps + 1), updates, strict=False):
+    def _loop(self, updates: Iterator[Update], stop: StopRequests) -> int | None:
+        train, meters, save_due = self.config.train, Meters(self.engine, self.start.step), False
+        for step, update in enumerate(meters.watching(updates), self.start.step + 1):
             self.watchdog.beat()
             self.writer.check()
             outcome = self.engine.step(step, update, stop=bool(stop))
-            self._count_skips(step, outcome)
-            tokens += update.tokens
+            if (symptom := self.health.check(step, outcome)) and self.ranks.is_main:
+                say(symptom.text)
+                if symptom.worrying:
+                    self.dashboard.alert("Training may be diverging", symptom.text)
 
-            last = step == train.steps
-            validate = last or step % train.eval_every == 0
+            validate = step == train.steps or step % train.eval_every == 0
             if validate or step % train.log_every == 0:
-                self._report(step, update, outcome, tokens / (perf_counter() - since), validate)
-                tokens, since = 0, perf_counter()
+                row = self._row(step, update, outcome) | meters.read(step)
+                row |= self._validate(step) if validate else {}
+                for report in self.reporters:
+                    report(row)
+                meters.restart()
 
             # A routine save waits for a finite update, so that a diverged run replaces nothing good.
-            save_due |= step % train.save_every == 0
-            if last or outcome.stop or step in self._kept_steps() or (save_due and not outcome.skipped):
+            last, save_due = self._is_last(step), save_due or step % train.save_every == 0
+            kept = step in (train.cooldown_start, self.selection.best_step)
+            if last or outcome.stop or kept or (save_due and not outcome.skipped):
                 self._save(step, update.position)
                 save_due = False
-            if outcome.stop and not last:
-                return False
-        return True
+            if last or outcome.stop:
+                break
+        return step if last else None
+
+    def _is_last(self, step: int) -> bool:
+        return step == self.config.train.steps or self.selection.out_of_patience
 
     def _open_reports(self, until: ExitStack) -> None:
-        say(f"Model: {sum(shard.shape.numel() for shard in self.engine.strategy.shards):,} parameters")
-        self.reporters = [
-            self.folder.append_metrics,
-            until.enter_context(wandb_log(self.config, self.start.run_id)),
-            until.enter_context(show_progress(self.start.step, self.config.train.steps)),
-        ]
+        say(f"Model: {self.engine.parameters:,} parameters")
+        facts = {"parameters": self.engine.parameters, "bleu_signatures": self.start.validation.signatures}
+        resolved = self.config.model_copy(update={"hardware": self.engine.hardware.settings})
+        self.dashboard = until.enter_context(open_dashboard(resolved, self.start.run_id, facts))
+        progress = until.enter_context(show_progress(self.start.step, self.config.train.steps))
+        self.reporters = [self.folder.append_metrics, self.dashboard.log, progress]
 
-    def _report(self, step: int, update: Update, outcome: Outcome, speed: float, validate: bool) -> None:
-        row = {
+    def _row(self, step: int, update: Update, outcome: Outcome) -> dict[str, float]:
+        return {
             "step": step,
             "train/loss": outcome.loss,
+            "train/perplexity": exp(outcome.nll) if outcome.nll < 700 else inf,
+            "train/accuracy": outcome.accuracy,
             "train/lr": outcome.rate,
             "train/grad_norm": outcome.grad_norm,
+            "train/loss_scale": outcome.loss_scale,
+            "train/skipped": self.health.skipped,
             "train/tokens": update.tokens,
             **self.start.data.progress(update.position),
-            "speed/tokens_per_s": speed,
             "run/ranks": self.ranks.count,
             "run/zero_stage": self.engine.strategy.zero_stage,
             "run/accumulation": len(update.batches),
         }
-        scores = self._validate(step) if validate else {}
-        for report in self.reporters:
-            report(row | scores)
 
     def _validate(self, step: int) -> dict[str, float]:
-        translator = replace(self.translator, model=self.engine.whole_model())
-        scores = self.start.validation(translator, self.ranks, self.watchdog.beat)
-        if not isfinite(scores["valid/nll"]):
-            raise _diverged(f"the validation loss at update {step} is not finite")
-        if not self.best or _merit(scores) > _merit(self.best):
-            self.best = {"step": step, **scores}
-        return scores
+        """Scores the model, its moving average, and at the end the average of its checkpoints."""
+        engine, selection = self.engine, self.selection
+        translator = replace(self.translator, model=engine.whole_model())
+        row, samples = self.start.validation(translator, self.ranks, self.watchdog.beat)
+        if not isfinite(row["valid/nll"]):
+            raise diverged(f"the validation loss at update {step} is not finite")
+        selection.consider(step, "model", row)
+        if self.config.train.ema:
+            row |= self._try(step, "ema", engine.model_with(engine.optimizer.moving_average()))
+        selection.stale = 0 if selection.best_step == step else selection.stale + 1
 
-    def _count_skips(self, step: int, outcome: Outcome) -> None:
-        self.skips = self.skips + 1 if outcome.skipped else 0
-        if self.skips == _MOST_SKIPS_IN_A_ROW:
-            raise _diverged(f"{self.skips} updates in a row, up to {step}, had no finite gradient")
-        if self.skips and self.ranks.is_main:
-            say(f"Skipped update {step}: its gradient is not finite")
+        if self._is_last(step) and (steps := selection.averaged_steps(step)):
+            self.writer.wait()
+            earlier = self.ranks.on_main(lambda: self.folder.whole_checkpoints(steps))
+            row |= self._try(step, "average", engine.model_with(averaged(engine.copy_weights(), earlier)))
+        translator.model.eval()
+        self.dashboard.show(step, samples, lambda: translator.attention(samples[0][1]), self._is_last(step))
+        translator.model.train()
+        return row
 
-    def _kept_steps(self) -> set[float]:
-        """The best, and the last before the cool-down, from which a longer run goes on."""
-        return {self.config.train.cooldown_start, self.best["step"] if self.best else 0}
+    def _try(self, step: int, kind: str, model: Transformer) -> dict[str, float]:
+        scores, _ = self.start.validation(replace(self.translator, model=model), self.ranks, self.watchdog.beat)
+        if self.selection.consider(step, kind, scores):
+            self._best_weights = model.state_dict()
+        return {key.replace("valid", f"valid_{kind}", 1): value for key, value in scores.items()}
 
     def _save(self, step: int, position: Position) -> None:
-        state = {"step": step, **asdict(position), "best": self.best}
-        then = partial(self.folder.publish, step, self._kept_steps())
-        self.writer.save(self.folder.checkpoint_path(step), state, then)
+        folder, selection, last = self.folder, self.selection, self._is_last(step)
+        state = {"step": step, **asdict(position), "best": selection.best, "stale": selection.stale}
+        state |= {"skipped": self.health.skipped, "run_id": self.start.run_id}
+        best, to_average = selection.best_step, selection.averaged_steps(step + (not last))
+
+        def once_whole() -> None:
+            if best in (None, step):
+                folder.publish(step)
+            folder.prune({best, *to_average}, self.config.train.cooldown_start)
+            paths = folder.checkpoint_path(step), folder.checkpoint_path(best) if best else None
+            self.dashboard.saved(*paths, folder.model, last)
+
+        self.writer.save(folder.checkpoint_path(step), state, self._best_weights, once_whole)
+        self._best_weights = None
 
 
-def _merit(scores: dict[str, float]) -> tuple[float, float]:
-    return scores["valid/bleu"], -scores["valid/nll"]
-
-
-def _diverged(symptom: str) -> SeqloomError:
-    return SeqloomError(
-        f"training diverged: {symptom}. "
-        "Try a lower train.lr in another `out`, with train.from=CHECKPOINT if there is one"
-    )
+def _summary(step: int, selection: Selection, folder: RunFolder) -> str:
+    early = f", when {selection.stale} validations in a row had found no better model" * selection.out_of_patience
+    best = selection.best or {}
+    kind = {"ema": "the moving average", "average": "the average of checkpoints"}.get(best.get("weights", ""), "it was")
+    origin = f", as {kind} at update {best['step']:,} (BLEU {best['valid/bleu']:.2f})" if best else ""
+    return f"Trained for {step:,} updates{early}. The model is in {folder.model}{origin}"

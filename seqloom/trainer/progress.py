@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from time import monotonic
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -15,7 +14,6 @@ from seqloom.console import say
 @contextmanager
 def show_progress(first: int, steps: int) -> Iterator[Callable[[dict[str, float]], None]]:
     """Yields the function that shows a row of metrics."""
-    began = monotonic()
     bar = Progress(
         MofNCompleteColumn(),
         BarColumn(),
@@ -28,7 +26,7 @@ def show_progress(first: int, steps: int) -> Iterator[Callable[[dict[str, float]
 
     def show(row: dict[str, float]) -> None:
         step = int(row["step"])
-        left = timedelta(seconds=round((monotonic() - began) / (step - first) * (steps - step)))
+        left = timedelta(seconds=round(row["speed/eta_s"]))
         status = (
             f"loss {row['train/loss']:.3f}  lr {row['train/lr']:.2e}  "
             f"{row['speed/tokens_per_s']:,.0f} tokens/s  ETA {left}"
@@ -36,8 +34,9 @@ def show_progress(first: int, steps: int) -> Iterator[Callable[[dict[str, float]
         bar.update(task, completed=step, description=status)
         if bar.disable:
             say(f"step {step}/{steps}  {status}")
-        if "valid/bleu" in row:
-            say(f"step {step}/{steps}  valid nll {row['valid/nll']:.3f}  BLEU {row['valid/bleu']:.2f}")
+        for name in (key.removesuffix("/bleu") for key in row if key.endswith("/bleu")):
+            nll, bleu, chrf = (row[f"{name}/{score}"] for score in ("nll", "bleu", "chrf"))
+            say(f"step {step}/{steps}  {name} nll {nll:.3f}  BLEU {bleu:.2f}  chrF {chrf:.2f}")
 
     with bar:
         yield show

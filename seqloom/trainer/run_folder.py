@@ -5,19 +5,19 @@ import json
 import re
 import shutil
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import datetime
 from itertools import takewhile
 from math import isfinite
 from pathlib import Path
 from typing import Any
 
-from seqloom.config import RunConfig, dump_config
+from seqloom.config import HardwareConfig, RunConfig, dump_config
 from seqloom.console import say
 from seqloom.errors import NewerFormat, SeqloomError
 from seqloom.files import atomically, discard, read_json, sweep_partials, write_json, write_text
-from seqloom.inference.folder import FILES
-from seqloom.trainer.checkpoint import Checkpoint
+from seqloom.inference.folder import FILES, WEIGHTS
+from seqloom.trainer.checkpoint import BEST_WEIGHTS, Checkpoint
 
 
 class RunFolder:
@@ -45,10 +45,28 @@ class RunFolder:
         has_results = self._saved() or self.model.exists() or (self.metrics.exists() and self.metrics.stat().st_size)
         return read_json(self._record) if has_results else None
 
-    def record(self, resolved: RunConfig, digests: dict[str, str], run_id: str) -> None:
+    def record(self, config: RunConfig, hardware: HardwareConfig, **facts: Any) -> None:
         # config.yaml is for people, who may edit it; a restart is compared with run.json.
-        write_json(self._record, {"id": run_id, "config": resolved.as_dict(), "digests": digests})
+        resolved = config.model_copy(update={"hardware": hardware})
+        write_json(self._record, facts | {"config": resolved.as_dict()})
         write_text(self.resolved, dump_config(resolved))
+
+    def record_plan(self, config: RunConfig, hardware: HardwareConfig) -> None:
+        """`config` has the steps that a time budget came to."""
+        facts = read_json(self._record)
+        self.record(config, hardware, **{name: facts[name] for name in facts if name != "config"})
+        say(f"train.minutes comes to {config.train.steps:,} updates, with a warm-up of {config.train.warmup:,}")
+
+    def whole_checkpoints(self, steps: Collection[int]) -> list[Checkpoint]:
+        found = []
+        for step in steps:
+            try:
+                checkpoint = Checkpoint.open(self.checkpoint_path(step))
+                checkpoint.verify()
+                found.append(checkpoint)
+            except SeqloomError as damage:
+                say(f"Passing over update {step}: {damage}")
+        return found
 
     def newest_checkpoint(self) -> Checkpoint | None:
         """The newest whole checkpoint that lies on this run's rate schedule."""
@@ -97,14 +115,23 @@ class RunFolder:
     def checkpoint_path(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}"
 
-    def publish(self, step: int, kept: Collection[float] | None = None) -> None:
-        """Copy a checkpoint's model to `model/`. With `kept`, prune all but those steps and the newest."""
-        # Only the weights change within a run, so the folder can always be loaded.
-        for path in filter(Path.exists, (self.checkpoint_path(step) / name for name in FILES)):
-            with atomically(self.model / path.name) as scratch:
-                shutil.copyfile(path, scratch)
+    def publish(self, step: int) -> None:
+        """Copy a checkpoint's model to `model/`. Only the weights change within a run, so that can always be loaded."""
+        folder = self.checkpoint_path(step)
+        sources = {name: folder / name for name in FILES if (folder / name).exists()}
+        if (folder / BEST_WEIGHTS).exists():
+            sources[WEIGHTS] = folder / BEST_WEIGHTS
+        for name, source in sources.items():
+            with atomically(self.model / name) as scratch:
+                shutil.copyfile(source, scratch)
+
+    def prune(self, kept: set[int | None], before_cooldown: int) -> None:
+        """Keep these and the newest, and all that a longer run would go on from."""
+        kept = kept | {before_cooldown}
+        with suppress(SeqloomError):
+            kept.add((Checkpoint.open(self.checkpoint_path(before_cooldown)).best or {}).get("step"))
         for older, folder in list(self._saved().items())[: -self.config.train.keep_checkpoints]:
-            if kept is not None and older not in kept:
+            if older not in kept:
                 discard(folder)
 
     def _saved(self) -> dict[int, Path]:

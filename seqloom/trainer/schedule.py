@@ -2,6 +2,13 @@
 
 from seqloom.config import RunConfig
 
+_MOST_WARMUP_SHARE = 0.2
+
+
+def peak_rate(config: RunConfig) -> float:
+    train = config.train
+    return train.lr or (train.lr_factor or 0) * (config.model.d_model * train.warmup) ** -0.5
+
 
 def learning_rate(config: RunConfig, step: int) -> float:
     """Noam's rate for update `step`, counted from 1, times a linear cool-down.
@@ -9,6 +16,12 @@ def learning_rate(config: RunConfig, step: int) -> float:
     The cool-down reaches zero just after the last update, so that update still learns.
     """
     train = config.train
-    peak = train.lr or (train.lr_factor or 0) * (config.model.d_model * train.warmup) ** -0.5
     noam = min(step / train.warmup, (train.warmup / step) ** 0.5)
-    return peak * noam * min(1.0, (train.steps + 1 - step) / (train.steps + 1 - train.cooldown_start))
+    return peak_rate(config) * noam * min(1.0, (train.steps + 1 - step) / (train.steps + 1 - train.cooldown_start))
+
+
+def with_steps(config: RunConfig, steps: int) -> RunConfig:
+    """A time budget as a number of updates. The warm-up shrinks to fit them, and its peak stays."""
+    warmup = min(config.train.warmup, max(1, round(_MOST_WARMUP_SHARE * steps)))
+    rate = {"lr": peak_rate(config), "lr_factor": None} if warmup < config.train.warmup else {}
+    return config.with_settings("train", steps=steps, minutes=None, warmup=warmup, **rate)

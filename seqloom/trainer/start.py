@@ -1,8 +1,11 @@
 """Everything before the first update: checks the input, prepares the data, and finds where to go on from."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache, partial
 from hashlib import sha256
+from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
@@ -15,12 +18,16 @@ from seqloom.data.survey import Survey, survey
 from seqloom.data.tokenizer import Tokenizer, Vocabulary
 from seqloom.errors import SeqloomError
 from seqloom.inference.folder import WEIGHTS, read_seen
+from seqloom.tracking.artifacts import download, is_artifact
+from seqloom.tracking.session import sweep_trial
 from seqloom.trainer.checkpoint import Checkpoint
 from seqloom.trainer.engine import Hardware, Ranks
 from seqloom.trainer.engine.hardware import describe
 from seqloom.trainer.evaluate import Validation
-from seqloom.trainer.identity import check_fork, check_resume
+from seqloom.trainer.identity import check_fork, check_resume, is_same_experiment
 from seqloom.trainer.run_folder import RunFolder
+from seqloom.trainer.schedule import with_steps
+from seqloom.trainer.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,13 @@ class Start:
     checkpoint: Checkpoint | None
     step: int
     position: Position
-    best: dict[str, float] | None
+    selection: Selection
+    skipped: int
+
+    @property
+    def finished(self) -> bool:
+        train = self.config.train
+        return (self.step == train.steps and not train.minutes) or self.selection.out_of_patience
 
 
 def start_run(folder: RunFolder, hardware: Hardware, ranks: Ranks, until: ExitStack) -> Start:
@@ -46,13 +59,14 @@ def start_run(folder: RunFolder, hardware: Hardware, ranks: Ranks, until: ExitSt
     corpora = survey(config.data, config.cache)
     folder.lock(until)
     record = folder.recorded()
-    digests = corpora.digests | _file_digests(config, record)
-    earlier = stored_config(record["config"]) if record else None
-    config = _settle(config, earlier)
-    if record and earlier:
-        check_resume(earlier, record["digests"], config, digests)
+    open_origin = cache(partial(_open_origin, config))
+    digests = corpora.digests | _file_digests(config, record, open_origin)
+    config = _settle(config, record, open_origin)
+    if record:
+        check_resume(stored_config(record["config"]), record["digests"], config, digests)
+    folder.config = config
     own = folder.newest_checkpoint()
-    checkpoint = own or _origin(config, corpora)
+    checkpoint = own or _checked(open_origin(), config, corpora)
     say(describe(hardware, ranks))
 
     vocabulary = Vocabulary.load(checkpoint.folder, config.data.prefixes) if checkpoint else None
@@ -62,32 +76,47 @@ def start_run(folder: RunFolder, hardware: Hardware, ranks: Ranks, until: ExitSt
     _describe(corpora, prepared)
 
     step, position = _position(checkpoint, digests)
-    run_id = record["id"] if record else uuid4().hex[:12]
-    folder.record(config.model_copy(update={"hardware": hardware.settings}), digests, run_id)
+    run_id = record["id"] if record else _new_id(config, checkpoint, corpora)
+    minutes = record.get("minutes") if record else config.train.minutes
+    folder.record(config, hardware.settings, id=run_id, digests=digests, minutes=minutes)
     folder.rewind(step)
-    if step == config.train.steps:
-        folder.publish(step)  # a kill may have come just after the last checkpoint
-    best = own.best if own else None
-    return Start(
-        run_id, config, prepared.vocabulary, prepared.data, seen, validation, digests, checkpoint, step, position, best
-    )
+    selection = Selection(config.train, own.best, own.stale) if own else Selection(config.train)
+    if own and (selection.best_step in (None, step) or folder.whole_checkpoints([selection.best_step or 0])):
+        folder.publish(selection.best_step or step)  # a kill may have come just after the checkpoint
+    data = prepared.vocabulary, prepared.data, seen, validation, digests
+    return Start(run_id, config, *data, checkpoint, step, position, selection, own.skipped if own else 0)
 
 
-def _settle(config: RunConfig, earlier: RunConfig | None) -> RunConfig:
-    """`auto` keeps the meaning that it had for the run being resumed or forked."""
-    if config.data.max_ratio != "auto":
-        return config
-    if config.train.fork_from and not earlier:
-        earlier = Checkpoint.open(config.train.fork_from).config
-    return config.with_settings("data", max_ratio=(earlier or config).data.ratio_limit)
-
-
-def _origin(config: RunConfig, corpora: Survey) -> Checkpoint | None:
-    if config.train.fork_from is None:
+def _open_origin(config: RunConfig) -> Checkpoint | None:
+    name = config.train.fork_from
+    if name is None:
         return None
-    origin = Checkpoint.open(config.train.fork_from)
+    return Checkpoint.open(download(str(name), config.out / "wandb" / "fetched") if is_artifact(name) else Path(name))
+
+
+def _settle(
+    config: RunConfig, record: dict[str, Any] | None, open_origin: Callable[[], Checkpoint | None]
+) -> RunConfig:
+    """`auto` and a time budget keep the meaning that they had for the run being resumed or forked."""
+    origin = None if record else open_origin()
+    earlier = stored_config(record["config"]) if record else origin.config if origin else config
+    if config.data.max_ratio == "auto":
+        config = config.with_settings("data", max_ratio=earlier.data.ratio_limit)
+    if record and config.train.minutes:
+        if config.train.minutes != record.get("minutes"):
+            raise SeqloomError(
+                f"{config.out} holds a run of {earlier.train.steps:,} updates, which another train.minutes cannot "
+                "change: raise train.steps to extend it, or set another `out`"
+            )
+        config = with_steps(config, earlier.train.steps)
+    return config
+
+
+def _checked(origin: Checkpoint | None, config: RunConfig, corpora: Survey) -> Checkpoint | None:
+    if origin is None:
+        return None
     check_fork(origin.config, config)
-    if config.train.steps <= origin.step:
+    if config.train.steps <= origin.step and not config.train.minutes:
         raise SeqloomError(f"a fork goes on from update {origin.step}, so train.steps must be above that")
     same_text = origin.digests["data.train"] == corpora.digests["data.train"]
     if corpora.held_out and origin.config.data.valid and same_text:
@@ -99,15 +128,25 @@ def _origin(config: RunConfig, corpora: Survey) -> Checkpoint | None:
     return origin
 
 
-def _file_digests(config: RunConfig, record: dict[str, Any] | None) -> dict[str, str]:
+def _new_id(config: RunConfig, origin: Checkpoint | None, corpora: Survey) -> str:
+    """A run that goes on unchanged from its artifact, as on another machine, is still the same run in W&B."""
+    if origin and origin.run_id and is_artifact(config.train.fork_from) and not sweep_trial():
+        same_text = corpora.digests.items() <= origin.digests.items()
+        if same_text and is_same_experiment(origin.config, config):
+            return origin.run_id
+    return sweep_trial() or uuid4().hex[:12]
+
+
+def _file_digests(
+    config: RunConfig, record: dict[str, Any] | None, open_origin: Callable[[], Checkpoint | None]
+) -> dict[str, str]:
     digests = {}
     if own := config.data.tokenizer_files:
         digests["data.tokenizer"] = sha256(b"".join(path.read_bytes() for path in own)).hexdigest()
-    if path := config.train.fork_from:
-        if record and record["config"]["train"]["from"] == str(path):  # its own run may have pruned it by now
-            digests["train.from"] = record["digests"]["train.from"]
-        else:
-            digests["train.from"] = Checkpoint.open(path).files[WEIGHTS]
+    if record and record["config"]["train"]["from"] == str(config.train.fork_from):  # which may be gone by now
+        digests["train.from"] = record["digests"]["train.from"]
+    elif origin := open_origin():
+        digests["train.from"] = origin.files[WEIGHTS]
     return digests
 
 

@@ -12,12 +12,15 @@ _LINE_BREAK = re.compile(r"\s*\n\s*")
 
 
 def find_column(where: str, column: Column, names: Sequence[str], advice: str = "") -> int:
-    if names.count(str(column)) > 1:
+    if isinstance(column, int):
+        matches = [column] if column < len(names) else []
+    else:
+        matches = [index for index, name in enumerate(names) if name == column]
+        matches = matches or [index for index, name in enumerate(names) if name.casefold() == column.casefold()]
+    if len(matches) > 1:
         raise SeqloomError(f"{where}: several columns are named {column!r}; give an index instead")
-    if str(column) in names and not isinstance(column, int):
-        return names.index(column)
-    if isinstance(column, int) and column < len(names):
-        return column
+    if matches:
+        return matches[0]
     found = ", ".join(repr(name[:40]) for name in names[:20]) + ", …" * (len(names) > 20)
     raise SeqloomError(f"{where}: no column {column!r}; found {found or 'none'}{advice}")
 

@@ -43,7 +43,7 @@ def resolve_hardware(config: RunConfig, ranks: Ranks) -> Hardware:
     request = ranks.on_each(lambda: reconcile(config))[0]
     asked, device = request.hardware, ranks.device
     memory = min(ranks.gather(asked.memory_gb * 2**30 if asked.memory_gb else _memory(ranks)))
-    settings = choose(config, asked, ranks.count, memory, device.type, all(ranks.gather(_has_bf16(device))))
+    settings = choose(config, asked, ranks.count, memory, device.type, all(ranks.gather(has_bf16(device))))
     if settings.strategy != "ddp" and not find_spec("deepspeed"):
         raise SeqloomError(f"{settings.strategy} needs DeepSpeed: install seqloom's `deepspeed` extra")
     return Hardware(settings, request.tuning)
@@ -61,7 +61,9 @@ def choose(
     )
     parameters, token = parameter_count(config), token_bytes(config, asked)
     candidates = [asked.model_copy(update={"strategy": name}) for name in _strategies(asked)]
-    rooms = [_USABLE_SHARE * memory - state_bytes(parameters, each, ranks) for each in candidates]
+    rooms = [
+        _USABLE_SHARE * memory - state_bytes(parameters, each, ranks, bool(config.train.ema)) for each in candidates
+    ]
     least = _LEAST_MICRO_TOKENS if asked.micro_tokens == "auto" else asked.micro_tokens
     for settings, room in zip(candidates, rooms, strict=True):
         # Validation under ZeRO-3 gathers the weights, in the room that activations have otherwise.
@@ -118,7 +120,7 @@ def _memory(ranks: Ranks) -> float:
     return psutil.virtual_memory().total / ranks.on_this_machine
 
 
-def _has_bf16(device: torch.device) -> bool:
+def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()

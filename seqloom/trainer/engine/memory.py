@@ -17,7 +17,7 @@ def parameter_count(config: RunConfig) -> int:
     return layers * (attention + feed_forward) + model.decoder_layers * attention + rows * model.d_model
 
 
-def state_bytes(parameters: int, hardware: HardwareConfig, ranks: int) -> float:
+def state_bytes(parameters: int, hardware: HardwareConfig, ranks: int, ema: bool = False) -> float:
     """Weights, gradients and optimizer state on the device, all in fp32, and the weights' 16-bit casts."""
     # DeepSpeed holds a master copy of its share, and a flat copy of that share's gradient.
     optimizer = 0 if hardware.offload_optimizer else (4 + 4 + 8) / ranks
@@ -28,7 +28,8 @@ def state_bytes(parameters: int, hardware: HardwareConfig, ranks: int) -> float:
         "zero2": 4 + 4 / ranks + optimizer + casts,
         "zero3": (0 if hardware.offload_parameters else 4 / ranks) + 4 / ranks + optimizer,
     }
-    return each[hardware.strategy] * parameters
+    average = 4 + 4 / (1 if hardware.strategy == "ddp" else ranks)  # its share, and the whole for validation
+    return (each[hardware.strategy] + ema * average) * parameters
 
 
 def token_bytes(config: RunConfig, hardware: HardwareConfig) -> float:

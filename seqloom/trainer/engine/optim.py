@@ -59,6 +59,8 @@ class Optimizer:
         for shard in shards:
             moments = ["momentum"] if shard.name in self.muon else ["exp_avg", "exp_avg_sq"]
             self.state[shard] = {moment: torch.zeros_like(shard.weight) for moment in moments}
+            if config.ema:  # kept with the moments, so it is sharded, saved and restored as they are
+                self.state[shard]["ema"] = shard.weight.clone()
         # Adam's count of steps, by name. It lags the update number after a skip or a change of optimizer.
         self.steps = {shard.name: shard.weight.new_zeros(()) for shard in shards if shard.name not in self.muon}
 
@@ -79,6 +81,25 @@ class Optimizer:
             size = max(1, _MUON_BATCH_VALUES // shape.numel())
             for first in range(0, len(group), size):
                 self._muon(group[first : first + size], rate)
+
+    def follow(self, shards: Sequence[Shard], step: int) -> None:
+        """Move the moving average towards the weights. Early on it forgets faster, so the random start fades."""
+        if self.config.ema and shards:
+            share = 1 - min(self.config.ema, (1 + step) / (10 + step))
+            torch._foreach_lerp_([self.state[each]["ema"] for each in shards], [each.weight for each in shards], share)
+
+    def moving_average(self) -> dict[str, Tensor]:
+        """Whole, by name. All ranks call this."""
+        weights = {shard.name: torch.zeros(shard.shape, device=self.ranks.device) for shard in self.state}
+        for shard, state in self.state.items():
+            shard.of(weights[shard.name]).copy_(state["ema"])
+            if self.sharded:
+                self.ranks.add_up(weights[shard.name])
+        return weights
+
+    def reset(self) -> None:
+        moments = (values for state in self.state.values() for name, values in state.items() if name != "ema")
+        torch._foreach_zero_([*moments, *self.steps.values()])
 
     def _adam(self, shards: list[Shard], rate: float, decay: float) -> None:
         first, second = ([self.state[shard][key] for shard in shards] for key in ("exp_avg", "exp_avg_sq"))

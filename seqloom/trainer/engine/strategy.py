@@ -14,6 +14,7 @@ from seqloom.batch import Batch
 from seqloom.model.transformer import Transformer
 from seqloom.trainer.engine.optim import Shard
 from seqloom.trainer.engine.ranks import Ranks
+from seqloom.trainer.engine.stopwatch import Stopwatch
 
 # Updates some shards, given the norm of the whole gradient.
 Apply = Callable[[Sequence[Shard], float], None]
@@ -24,15 +25,17 @@ Weights = Callable[[str], Tensor]
 class Objective(nn.Module):
     """The loss in the run's precision. Weights stay in fp32 under every strategy."""
 
-    def __init__(self, model: Transformer, dtype: torch.dtype, label_smoothing: float) -> None:
+    def __init__(self, model: Transformer, dtype: torch.dtype, label_smoothing: float, clock: Stopwatch) -> None:
         super().__init__()
-        self.model, self.dtype, self.label_smoothing = model, dtype, label_smoothing
+        self.model, self.dtype, self.label_smoothing, self.clock = model, dtype, label_smoothing, clock
 
     def forward(self, batch: Batch) -> Tensor:
+        """[3]: the loss, the loss without smoothing, and the tokens predicted rightly, each summed."""
         # A pass uses each weight once, so caching its cast would only hold memory.
         device, narrow = batch.labels.device.type, self.dtype != torch.float32
-        with torch.autocast(device, self.dtype, enabled=narrow, cache_enabled=False):
-            return self.model(batch, self.label_smoothing)
+        with self.clock.running(), torch.autocast(device, self.dtype, enabled=narrow, cache_enabled=False):
+            loss = self.model(batch, self.label_smoothing)
+        return torch.stack([loss.total, -loss.log_probs.sum(), loss.hits.sum()])
 
 
 class Strategy(Protocol):
@@ -40,7 +43,7 @@ class Strategy(Protocol):
     zero_stage: int
 
     def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
-        """Add `weight` times the batch's gradient, and return its loss. `last` averages over the ranks."""
+        """Add `weight` times the batch's gradient, and return its sums. `last` averages over the ranks."""
 
     def step(self, apply: Apply) -> float:
         """Have `apply` update each shard, clear the gradient, and return its norm."""
@@ -68,9 +71,9 @@ class Replicated:
     def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
         context: AbstractContextManager[None] = nullcontext() if last else self._accelerator.no_sync(self._parallel)
         with context:
-            loss = self._parallel(batch)
-            (loss * weight).backward()
-        return loss.detach()
+            sums = self._parallel(batch)
+            (sums[0] * weight).backward()
+        return sums.detach()
 
     def step(self, apply: Apply) -> float:
         norm = float(torch.nn.utils.get_total_norm([shard.grad for shard in self.shards]))

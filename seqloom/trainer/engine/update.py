@@ -1,13 +1,13 @@
 """One update: accumulate, unscale, clip, step. It is the same under every strategy."""
 
-from collections.abc import Generator, Sequence
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from math import isfinite
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from seqloom.config import RunConfig
 from seqloom.data.loader import Update, load_updates, prefetch
@@ -17,6 +17,7 @@ from seqloom.trainer.engine.hardware import Hardware, keep_freed_memory, use_rep
 from seqloom.trainer.engine.memory import parameter_count
 from seqloom.trainer.engine.optim import Optimizer, Shard
 from seqloom.trainer.engine.ranks import Ranks
+from seqloom.trainer.engine.stopwatch import Stopwatch
 from seqloom.trainer.engine.strategy import Objective, Replicated, Strategy, Weights
 from seqloom.trainer.engine.zero import Zero
 from seqloom.trainer.schedule import learning_rate
@@ -27,8 +28,11 @@ _SCALE_GROWTH_UPDATES = 2000
 @dataclass(frozen=True)
 class Outcome:
     loss: float  # per target token, over all ranks
+    nll: float  # the same without smoothing
+    accuracy: float
     grad_norm: float  # before clipping
     rate: float
+    loss_scale: float
     stop: bool  # some rank asked to stop
 
     @property
@@ -65,6 +69,7 @@ class Engine:
         if hardware.settings.deterministic:
             use_repeatable_kernels()
         keep_freed_memory(False)  # what building needs is not needed again
+        self.forward_clock, self._rehearsing = Stopwatch(ranks.device), False
         self.strategy: Strategy
         if hardware.zero_stage:
             self.strategy = Zero(self._build, weights, hardware, parameter_count(config), ranks, until_done)
@@ -81,13 +86,14 @@ class Engine:
 
     def step(self, step: int, update: Update, stop: bool = False) -> Outcome:
         """Learn from one update. If its gradient is not finite, every rank skips it."""
-        ranks, clip, rate = self.ranks, self.config.train.clip, learning_rate(self.config, step)
+        ranks, clip = self.ranks, self.config.train.clip
+        rate = 0.0 if self._rehearsing else learning_rate(self.config, step)
         scale = self.loss_scale.scale if self.loss_scale else 1.0
-        loss = torch.zeros((), device=ranks.device)
+        sums = torch.zeros(3, device=ranks.device)
         for index, batch in update.batches.items():
             # Dropout depends on the place in the run alone, so it has no state to save.
             torch.manual_seed(_seed(self.config.seed, step, index))
-            loss += self.strategy.accumulate(
+            sums += self.strategy.accumulate(
                 batch.to(ranks.device), scale / update.tokens, last=index == max(update.batches)
             )
 
@@ -96,13 +102,27 @@ class Engine:
         def apply(shards: Sequence[Shard], scaled_norm: float) -> None:
             if isfinite(norm := scaled_norm * unscale):
                 self.optimizer.step(shards, rate, grad_factor=(clip / norm if 0 < clip < norm else 1) * unscale)
+                self.optimizer.follow(shards, step)
 
         norm = self.strategy.step(apply) * unscale
-        total, stops = ranks.add_up(torch.stack([loss, loss.new_full((), stop)])).tolist()
-        outcome = Outcome(total / update.tokens, norm, rate, stops > 0)
+        *totals, stops = ranks.add_up(torch.cat([sums, sums.new_full((1,), stop)])).tolist()
+        loss, nll, accuracy = (total / update.tokens for total in totals)
+        outcome = Outcome(loss, nll, accuracy, norm, rate, scale, stops > 0)
         if self.loss_scale:
             self.loss_scale.update(outcome.skipped)
         return outcome
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Updates in here leave the weights as they are, and the optimizer as new."""
+        self._rehearsing = True
+        yield
+        self._rehearsing, self.loss_scale = False, self.loss_scale and LossScale()
+        self.optimizer.reset()
+
+    @property
+    def parameters(self) -> int:
+        return sum(shard.shape.numel() for shard in self.strategy.shards)
 
     def updates(self, data: TrainingData, position: Position) -> Generator[Update, None, None]:
         """This rank's share of each update from `position` on."""
@@ -118,11 +138,16 @@ class Engine:
 
     def whole_model(self) -> Transformer:
         """A model that this rank can run at its own pace. Under ZeRO-3 it is a copy, which all ranks make."""
-        if self.strategy.zero_stage < 3:
-            return self.model
+        return self.model if self.strategy.zero_stage < 3 else self.model_with(self.copy_weights())
+
+    def copy_weights(self) -> dict[str, Tensor]:
+        """All ranks call this."""
+        return {name: value.to(self.ranks.device, copy=True) for name, value in self.strategy.weights()}
+
+    def model_with(self, weights: dict[str, Tensor]) -> Transformer:
         with torch.device("meta"):
             model = self._new_model()
-        model.load_state_dict({name: value.clone() for name, value in self.strategy.weights()}, assign=True)
+        model.load_state_dict(weights, assign=True)
         return model
 
     def _new_model(self) -> Transformer:
@@ -135,7 +160,7 @@ class Engine:
         self.model.checkpoint_activations = settings.checkpoint_activations
         if settings.compile:
             self.model.compile_layers()
-        return Objective(self.model, self.hardware.dtype, config.train.label_smoothing)
+        return Objective(self.model, self.hardware.dtype, config.train.label_smoothing, self.forward_clock)
 
 
 def _seed(*place: int) -> int:

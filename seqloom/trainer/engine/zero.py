@@ -71,9 +71,9 @@ class Zero:
 
     def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
         self._engine.set_gradient_accumulation_boundary(last)
-        loss = self._engine(batch)
-        self._engine.backward(loss * weight)
-        return loss.detach()
+        sums = self._engine(batch)
+        self._engine.backward(sums[0] * weight)
+        return sums.detach()
 
     def step(self, apply: Apply) -> float:
         norm = inf  # if it is not finite, DeepSpeed does not call back

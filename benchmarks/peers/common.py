@@ -1,0 +1,121 @@
+"""Jobs, environments and timed processes."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from seqloom.config import load_config
+from seqloom.data.prepare import prepare
+from seqloom.data.survey import survey
+from seqloom.data.text import read_lines
+
+CUDA = torch.cuda.is_available()
+# glibc would hand large blocks back at every step. seqloom sets this itself.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+@dataclass
+class Corpus:
+    """One tokenizer serves all systems. The peers get text that is cut already, which is their fastest way."""
+
+    name: str
+    sides: dict  # train, valid and test: each a source and a target path
+    vocab_size: int
+    work: Path
+
+    def __post_init__(self):
+        self.folder = self.work / self.name
+        config = load_config("small", self.overrides())
+        self.prepared = prepare(survey(config.data, config.cache), config.data, config.cache)
+        self.tokenizer = self.prepared.vocabulary.target
+        self.pieces = self.tokenizer.pieces(range(len(self.tokenizer)))
+        for split, paths in self.sides.items():
+            for side, path in zip(("source", "target"), paths, strict=True):
+                cut = self.tokenizer.encode(list(read_lines(path)), eos=False)
+                write_lines(self.cut(split, side), (" ".join(self.tokenizer.pieces(ids)) for ids in cut))
+
+    def overrides(self, cached=True):
+        named = [
+            (split, side, path)
+            for split in ("train", "valid")
+            for side, path in zip(("source", "target"), self.sides[split], strict=True)
+        ]
+        cache = [f"data.cache={self.folder / 'cache'}"] * cached
+        return [
+            *(f"data.{split}.{side}={path}" for split, side, path in named),
+            f"data.vocab_size={self.vocab_size}",
+            *cache,
+        ]
+
+    def cut(self, split, side):
+        return self.folder / f"{split}.{side}"
+
+    def join(self, lines):
+        return [self.tokenizer.decode([self.tokenizer.id_of(piece) for piece in line.split()]) for line in lines]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A model with sinusoids, ReLU, biases and tied embeddings, trained with Adam in bf16 and dropout 0.1."""
+
+    corpus: Corpus
+    d_model: int
+    heads: int
+    d_ff: int
+    layers: int
+    batch_tokens: int
+    warm: int  # updates that are not timed
+    timed: int
+
+    @property
+    def steps(self):
+        return self.warm + self.timed
+
+
+@dataclass
+class Run:
+    lines: list = field(default_factory=list)  # of both outputs, each with the second at which it came
+    seconds: float = 0
+    peak_mb: float = 0
+
+
+def run(command, threads, **variables):
+    """On the first `threads` cores that this process may use."""
+    cores = sorted(os.sched_getaffinity(0))[: None if CUDA else threads]
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"} | variables
+    result, began = Run(), time.perf_counter()
+    pinned = ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)]
+    with subprocess.Popen(
+        pinned, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        for line in process.stdout:
+            result.lines.append((time.perf_counter() - began, line))
+            # Not `ru_maxrss`, which a child inherits from this process.
+            if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                result.peak_mb = int(found[1]) / 1024
+    if process.returncode:
+        sys.exit(f"{' '.join(pinned)} failed:\n{''.join(line for _, line in result.lines[-30:])}")
+    result.seconds = time.perf_counter() - began
+    return result
+
+
+def environment(work, name, *packages):
+    """The `bin` folder of an environment of its own, with the same torch as ours."""
+    folder = work / f"env-{name}"
+    if not (folder / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        wanted = f"torch=={torch.__version__.partition('+')[0]}", *packages
+        subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *wanted], check=True)
+        (folder / "installed").touch()
+    return folder / "bin"
+
+
+def write_lines(path, lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
