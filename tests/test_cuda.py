@@ -22,7 +22,7 @@ from support import (
 
 import seqloom
 from seqloom.batch import Batch
-from seqloom.model.attention import BucketedAttention, FlashAttention, within_sentences
+from seqloom.model.attention import BinnedAttention, FlashAttention, within_sentences
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 CUDA = torch.device("cuda")
@@ -54,7 +54,7 @@ def test_flash_attention_is_chosen_and_equals_sdpa(ampere, batch, causal):
     assert isinstance(flash, FlashAttention)
     inputs = [torch.randn(len(side.ids), 4, 32, device=CUDA, requires_grad=True) for side in (queries, keys, keys)]
     got = flash(*(x.bfloat16() for x in inputs)).float()
-    expected = BucketedAttention(queries, keys, 4, causal, 0)(*inputs)
+    expected = BinnedAttention(queries, keys, 4, causal, 0)(*inputs)
     torch.testing.assert_close(got, expected, rtol=0.03, atol=0.03)
     direction = torch.randn_like(got)
     torch.testing.assert_close(

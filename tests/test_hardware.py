@@ -1,12 +1,13 @@
 import pytest
 import torch
-from support import LAYOUTS, gradients, random_model, random_sentences
+from support import LAYOUTS, gradients, random_model, random_sentences, train
 
 from seqloom import SeqloomError
 from seqloom.batch import Batch
 from seqloom.config import load_config
 from seqloom.config.loading import presets
 from seqloom.model.transformer import Transformer
+from seqloom.trainer.engine import hardware
 from seqloom.trainer.engine.hardware import choose
 from seqloom.trainer.engine.memory import parameter_count, state_bytes, token_bytes
 
@@ -78,3 +79,14 @@ def test_activation_checkpointing_repeats_the_dropout_masks():
         found.append(gradients(model(batch).total, model))
     assert calls == [False, True, True]
     torch.testing.assert_close(*found)
+
+
+def test_auto_precision_is_timed_once_for_a_run_on_its_processor(tmp_path, corpus, monkeypatch):
+    def precision(faster, steps):
+        monkeypatch.setattr(hardware, "bf16_is_faster", lambda *_: faster)
+        out = train(tmp_path, *corpus, "hardware.precision=auto", f"train.steps={steps}")
+        return load_config(out / "config.yaml").hardware.precision
+
+    assert [precision(True, 1), precision(False, 2)] == ["bf16", "bf16"]
+    monkeypatch.setattr(hardware, "_processor", lambda _: "another")
+    assert precision(False, 3) == "fp32"

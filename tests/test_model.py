@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from seqloom.batch import BOS, PAD, Batch
 from seqloom.model import loss as loss_module
-from seqloom.model.attention import BucketedAttention, FlashAttention
+from seqloom.model.attention import BinnedAttention, FlashAttention
 from seqloom.model.pointwise import Dropout, RMSNorm
 
 each_layout = pytest.mark.parametrize("options", LAYOUTS.values(), ids=LAYOUTS)
@@ -72,9 +72,9 @@ def padded_loss(model, sources, targets, smoothing):
 )
 def test_loss_and_gradients_equal_the_padded_reference(options, norm, filler):
     model = random_model(norm=norm, **options).double()
-    sources, targets = random_sentences(40, seed=1), random_sentences(40, seed=2)
+    sources, targets = random_sentences(40, seed=1), random_sentences(40, seed=2, longest=45)
     batch = Batch.from_lists(sources, targets, filler)
-    assert len(BucketedAttention(batch.target, batch.source, 4, False, 0).keys.shapes) > 1
+    assert len(BinnedAttention(batch.target, batch.source, 4, False, 0).masks) > 1
     ours, reference = model(batch, 0.1).total, padded_loss(model, sources, targets, 0.1)
     torch.testing.assert_close(ours, reference, rtol=1e-10, atol=0)
     torch.testing.assert_close(gradients(ours, model), gradients(reference, model), rtol=0, atol=1e-9)
@@ -151,6 +151,36 @@ def test_dropout_keeps_the_mean_and_follows_torchs_seed():
     assert float((first + second == 0).float().mean()) == pytest.approx(0.01, abs=1e-3)
     torch.manual_seed(0)
     assert torch.equal(dropout(ones), first)
+
+
+@pytest.mark.parametrize("added", [False, True])
+def test_dropout_has_the_gradient_of_its_mask(added):
+    def dropped(x, onto):
+        torch.manual_seed(0)
+        return Dropout(0.3)(x, onto if added else None)
+
+    assert torch.autograd.gradcheck(dropped, tuple(torch.randn(2, 4, 5).double().requires_grad_()))
+
+
+@pytest.mark.parametrize(("causal", "dtype"), [(False, torch.float64), (True, torch.float64), (False, torch.bfloat16)])
+def test_plain_attention_equals_sdpa_on_each_sentence(causal, dtype, monkeypatch):
+    batch = Batch.from_lists(random_sentences(30, seed=1, longest=40), random_sentences(30, seed=2, longest=80), 64)
+    sides = batch.target, batch.target if causal else batch.source
+    inputs = [torch.randn(len(side.ids), 2, 8).to(dtype).requires_grad_() for side in (*sides, sides[1])]
+    parts = (
+        x.double().transpose(0, 1).split(side.lengths.tolist(), 1)
+        for x, side in zip(inputs, (*sides, sides[1]), strict=True)
+    )
+    expected = torch.cat(
+        [F.scaled_dot_product_attention(*each, is_causal=causal) for each in zip(*parts, strict=True)], 1
+    ).transpose(0, 1)
+    direction, tolerance = torch.randn_like(expected), {"rtol": 0, "atol": 1e-12 if dtype == torch.float64 else 0.06}
+    wanted = torch.autograd.grad(expected, inputs, direction)
+    for widest in (512, 0):
+        monkeypatch.setattr("seqloom.model.attention._WIDEST_PLAIN_BIN", widest)
+        found = BinnedAttention(*sides, 2, causal, 0)(*inputs).double()
+        torch.testing.assert_close(found, expected, **tolerance)
+        torch.testing.assert_close(torch.autograd.grad(found, inputs, direction), wanted, **tolerance)
 
 
 def test_rms_norm_equals_torchs():

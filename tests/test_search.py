@@ -9,6 +9,7 @@ from seqloom.batch import BOS, EOS, PAD, UNK, Batch, Packed
 from seqloom.config import SearchConfig
 from seqloom.model import search as searching
 from seqloom.model.decoding import CachedDecoder
+from seqloom.model.linear import linear
 
 each_layout = pytest.mark.parametrize("options", LAYOUTS.values(), ids=LAYOUTS)
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -119,3 +120,15 @@ def test_samples_come_as_often_as_they_are_likely(options):
         assert each.score == pytest.approx(
             float(model(Batch.from_lists([source], [[*each.ids, EOS]])).log_probs.mean()), abs=1e-5
         )
+
+
+@pytest.mark.parametrize("vocab", [50, 1024, 3001])
+def test_the_quick_top_k_equals_torchs(vocab):
+    values = torch.randn(7, 3, vocab)
+    values[0, 0, -1], values[1, 0, :5] = 9, torch.arange(5.0) + 9
+    torch.testing.assert_close(searching._top(values, 5), tuple(values.topk(5)), rtol=0, atol=0)
+
+
+def test_the_product_for_inference_equals_torchs():
+    x, weight, bias = torch.randn(99, 40), torch.randn(70, 40), torch.randn(70)
+    torch.testing.assert_close(linear(x, weight, bias), x @ weight.T + bias)

@@ -62,7 +62,11 @@ class Corpus:
 
 @dataclass(frozen=True)
 class Job:
-    """A model with sinusoids, ReLU, biases and tied embeddings, trained with Adam in bf16 and dropout 0.1."""
+    """A model with sinusoids, ReLU, biases and tied embeddings, trained with Adam in bf16.
+
+    Dropout is 0.1, inside the feed-forward block too, as Eole cannot leave that out. Norms come before the
+    sublayers in Eole and seqloom, and after them in Marian, which is the same work.
+    """
 
     corpus: Corpus
     d_model: int
@@ -85,11 +89,11 @@ class Run:
     peak_mb: float = 0
 
 
-def run(command, threads, **variables):
-    """On the first `threads` cores that this process may use."""
+def run(command, threads, until=None, **variables):
+    """On the first `threads` cores that this process may use, up to a line that matches `until`."""
     cores = sorted(os.sched_getaffinity(0))[: None if CUDA else threads]
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"} | variables
-    result, began = Run(), time.perf_counter()
+    result, began, ended = Run(), time.perf_counter(), False
     pinned = ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)]
     with subprocess.Popen(
         pinned, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -99,7 +103,10 @@ def run(command, threads, **variables):
             # Not `ru_maxrss`, which a child inherits from this process.
             if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
                 result.peak_mb = int(found[1]) / 1024
-    if process.returncode:
+            if ended := until and re.search(until, line):
+                process.kill()
+                break
+    if process.returncode and not ended:
         sys.exit(f"{' '.join(pinned)} failed:\n{''.join(line for _, line in result.lines[-30:])}")
     result.seconds = time.perf_counter() - began
     return result
@@ -114,6 +121,19 @@ def environment(work, name, *packages):
         subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *wanted], check=True)
         (folder / "installed").touch()
     return folder / "bin"
+
+
+def renamed(model, names):
+    state = {}
+    for name, value in model.state_dict().items():
+        for ours, theirs in names.items():
+            name = re.sub(ours, theirs, name)
+        state[name] = value
+    return state
+
+
+def position_table(model, length):
+    return model.encoder.positions(torch.zeros(length, model.config.d_model), torch.arange(length))[0]
 
 
 def write_lines(path, lines):

@@ -2,18 +2,35 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import yaml
+from safetensors.torch import load_file, save_file
 
-from peers.common import ALLOCATOR, CUDA, environment, run, write_lines
+from peers.common import ALLOCATOR, CUDA, environment, position_table, renamed, run, write_lines
+from seqloom.batch import BOS, EOS, PAD, UNK
+from seqloom.data.text import read_lines
 
 NAME = "Eole"
 REPORT = re.compile(r"Step +(\d+)/.* bsz: +\d+/ *(\d+)/")
-PADDING = 1.125  # its batch size counts padding, and the longer side
 # For quality. Its Noam rate is learning_rate / sqrt(width * step).
 RECIPES = {
     "noam": {"decay_method": "noam", "learning_rate": 2e-3 * (256 * 300) ** 0.5, "warmup_steps": 300},
     "cosine": {"decay_method": "cosine", "learning_rate": 2e-3, "warmup_steps": 300},
+}
+NAMES = {
+    r"\.layers\.": ".transformer_layers.",
+    r"\.query\.": ".linear_query.",
+    r"\.(key|value)\.": r".linear_\1s.",
+    r"\.output\.": ".final_linear.",
+    "self_attention": "self_attn",
+    "cross_attention": "context_attn",
+    "self_residual.input_norm": "input_layernorm",
+    "cross_residual.input_norm": "precontext_layernorm",
+    "feed_residual.input_norm": "post_attention_layernorm",
+    "feed_forward.up": "mlp.gate_up_proj",
+    "feed_forward.down": "mlp.down_proj",
+    r"coder\.norm": "coder.layer_norm",
 }
 
 
@@ -21,7 +38,7 @@ def program(work):
     return environment(work, "eole", "eole==0.6.4", "aiohttp") / "eole"
 
 
-def train(job, folder, threads, tuned=True, seed=1, report_every=1, **training):
+def train(job, folder, threads, tuned=True, seed=1, report_every=1, until=None, **training):
     corpus = job.corpus
     shutil.rmtree(folder, ignore_errors=True)
     write_lines(folder / "vocab", (f"{piece}\t1" for piece in corpus.pieces[4:]))
@@ -45,7 +62,7 @@ def train(job, folder, threads, tuned=True, seed=1, report_every=1, **training):
             "save_checkpoint_steps": 10**6,
             "batch_type": "tokens",
             "normalization": "tokens",
-            "batch_size": round(job.batch_tokens * PADDING),
+            "batch_size": job.batch_tokens,
             "bucket_size": 30_000,
             "num_workers": 2 * CUDA,
             "gpu_ranks": [0] * CUDA,
@@ -65,26 +82,48 @@ def train(job, folder, threads, tuned=True, seed=1, report_every=1, **training):
         },
     }
     (folder / "train.yaml").write_text(yaml.safe_dump(config))
-    return run([program(corpus.work), "train", "-config", folder / "train.yaml"], threads, **ALLOCATOR if tuned else {})
+    return run(
+        [program(corpus.work), "train", "-config", folder / "train.yaml"], threads, until, **ALLOCATOR if tuned else {}
+    )
+
+
+def batch_size(job):
+    """Its tokens count padding, the longer side, BOS and EOS. This gives about the job's real target tokens."""
+    lengths = job.corpus.prepared.store.pairs.lengths
+    return round(job.batch_tokens * 1.03 * (lengths.max(1) + 1).sum() / lengths[:, 1].sum())
 
 
 def updates(job, folder, threads, tuned):
     """The run, and the second and the real target tokens of each update."""
-    result = train(job, folder, threads, tuned)
+    result = train(job, folder, threads, tuned, until=rf"Step +{job.steps}/", batch_size=batch_size(job))
     return result, [(second, int(found[2])) for second, line in result.lines if (found := REPORT.search(line))]
 
 
-def translate(corpus, model, split, threads, batch_tokens=2048, dtype="fp32"):
+def take_weights(model, job, folder):
+    """A model folder that Eole wrote, with seqloom's weights and position table in place of its own."""
+    train(replace(job, warm=0, timed=1), folder, 1, batch_size=256)
+    ours = renamed(model, NAMES)
+    table = ours["embeddings.shared.weight"][[UNK, PAD, BOS, EOS, *range(4, model.vocab_size)]]
+    for path in folder.glob("model/**/model.00.safetensors"):
+        theirs = load_file(path)
+        for name, value in theirs.items():
+            if name.endswith(".pe"):
+                value[:, 0] = position_table(model, len(value))
+            elif name.endswith(("embeddings.weight", "generator.weight")):
+                value[: len(table)] = table
+            else:
+                value[:] = 0 if name.endswith("linear_keys.bias") else ours[name]
+        save_file({name: value.clone() for name, value in theirs.items()}, path.resolve())
+    return folder / "model"
+
+
+def translate(corpus, model, split, threads, batch_tokens=2048):
     """The translations, and the seconds that it reports for them without its start."""
     output = model.parent / f"{split}.out"
     options = {"model_path": str(model), "src": str(corpus.cut(split, "source")), "output": str(output)}
     options |= {"beam_size": 5, "batch_type": "tokens", "batch_size": batch_tokens, "report_time": True}
-    options |= {"compute_dtype": dtype, "gpu_ranks": [0] * CUDA, "self_attn_backend": "pytorch"}
+    options |= {"compute_dtype": "fp32", "gpu_ranks": [0] * CUDA, "self_attn_backend": "pytorch"}
     (model.parent / "predict.yaml").write_text(yaml.safe_dump(options))
     result = run([program(corpus.work), "predict", "-config", model.parent / "predict.yaml"], threads, **ALLOCATOR)
-    seconds = sum(
-        float(found[1])
-        for _, line in result.lines
-        if (found := re.search(r"Total prediction time \(s\): ([\d.]+)", line))
-    )
-    return corpus.join(output.read_text(encoding="utf-8").split("\n")[:-1]), seconds
+    times = (re.search(r"(?:Step 0 time|including all) \(s\): ([\d.]+)", line) for _, line in result.lines)
+    return corpus.join(read_lines(output)), sum(float(found[1]) for found in times if found)

@@ -51,7 +51,7 @@ class TrainConfig(Section):
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
     eps: PositiveFloat = 1e-9
     weight_decay: NonNegativeFloat = 0.0
-    schedule: Literal["noam"] = "noam"
+    schedule: Literal["noam", "constant"] = "noam"
     lr: PositiveFloat | None = 2e-3
     lr_factor: PositiveFloat | None = None
     warmup: Count = 200

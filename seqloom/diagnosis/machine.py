@@ -14,7 +14,7 @@ from seqloom.config import RunConfig
 from seqloom.diagnosis.findings import Finding
 from seqloom.tracking import session
 from seqloom.trainer.engine import Ranks
-from seqloom.trainer.engine.hardware import has_bf16
+from seqloom.trainer.engine.hardware import bf16_is_faster
 from seqloom.trainer.engine.memory import parameter_count
 
 _TRIAL_SECONDS = 120
@@ -23,12 +23,12 @@ _LEAST_FREE_BYTES = 2**30
 
 def check_machine(config: RunConfig | None, ranks: Ranks) -> Iterator[Finding]:
     yield from _devices()
-    if has_bf16(ranks.device):
-        yield Finding("ok", "bf16", "the processor has instructions for it")
+    if bf16_is_faster(ranks.device, (config or RunConfig()).model):
+        yield Finding("ok", "bf16", "faster than fp32 here")
     elif config and config.hardware.precision == "bf16":
-        yield Finding("problem", "bf16", "it is asked for, and would be emulated", "set hardware.precision=auto")
+        yield Finding("problem", "bf16", "it is asked for, and is slow here", "set hardware.precision=auto")
     else:
-        yield Finding("note", "bf16", f"none here, so `auto` takes {'fp16' if ranks.device.type == 'cuda' else 'fp32'}")
+        yield Finding("note", "bf16", f"slow here, so `auto` takes {'fp16' if ranks.device.type == 'cuda' else 'fp32'}")
     yield collective(ranks) if ranks.count > 1 else _trial_of_ranks()
     yield from ranks.on_main(lambda: [_deepspeed(config), _wandb(config), _disk(config)])
 

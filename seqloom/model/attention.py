@@ -1,6 +1,6 @@
 """Attention within packed sentences: the only place that knows where a sentence ends."""
 
-from itertools import pairwise
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqloom.batch import Ints, Packed, starts_of
+from seqloom.batch import Packed
+from seqloom.model.bins import Grid, fill_bins
 
-# What one more SDPA call costs, in the padded tokens that could be processed instead.
-_BUCKET_COST = 96
+_WIDEST_PLAIN_BIN = 512  # above it, keeping every weight would take too much memory
 
 
 class Attend(Protocol):
@@ -35,7 +35,7 @@ def within_sentences(
     )
     if flash:
         return FlashAttention(queries, keys, causal)
-    return BucketedAttention(queries, keys, heads, causal, dropout)
+    return BinnedAttention(queries, keys, heads, causal, dropout)
 
 
 class FlashAttention:
@@ -54,94 +54,82 @@ class FlashAttention:
         return attended
 
 
-class BucketedAttention:
-    """SDPA over groups of neighbouring sentences, padded for this one operation only."""
+class BinnedAttention:
+    """Attention within bins of a few sentences each, which are padded for this one operation only."""
 
     def __init__(self, queries: Packed, keys: Packed, heads: int, causal: bool, dropout: float) -> None:
-        buckets = _buckets(np.maximum(queries.lengths, keys.lengths))
-        self.queries = Grid(queries, buckets, heads)
-        self.keys = self.queries if keys is queries else Grid(keys, buckets, heads)
-        self.causal, self.dropout = causal, dropout
+        query_places, key_places, widths = fill_bins(queries.lengths, keys.lengths)
+        self.queries = Grid(queries, query_places, widths, heads)
+        self.keys = self.queries if keys is queries else Grid(keys, key_places, widths, heads)
+        self.heads, self.dropout = heads, dropout
+        self.plain = queries.ids.is_cpu and not dropout and widths[0] <= _WIDEST_PLAIN_BIN
+        self.masks = []  # for each width, [bins, 1, width, width]: true where a query sees a key
+        for asking, asked in zip(self.queries.sentences, self.keys.sentences, strict=True):
+            sees = (asking[:, :, None] == asked[:, None]) | (asking[:, :, None] < 0)  # padding must see something
+            sees = sees & np.tri(asking.shape[1], dtype=bool) if causal else sees
+            self.masks.append(torch.from_numpy(sees)[:, None].to(queries.ids.device))
+        self._biases: list[Tensor] = []
 
-    @torch.compiler.disable  # the number of buckets changes with every batch
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        # The number of widths changes with every batch. As a decorator, `disable` would load the compiler for all.
+        attend = torch.compiler.disable(self._attend) if torch.compiler.is_compiling() else self._attend
+        return attend(query, key, value)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         dtype = value.dtype
-        # On the CPU, SDPA is several times faster in fp32 than in 16 bits.
-        wide = torch.promote_types(dtype, torch.float32) if value.is_cpu else dtype
-        buckets = zip(
-            self.queries.pad(query, wide),
-            self.keys.pad(key, wide),
-            self.keys.pad(value, wide),
-            self.keys.masks,
-            strict=True,
-        )
+        flat = self.queries.pad(query.to(dtype)), self.keys.pad(key.to(dtype)), self.keys.pad(value)
         with torch.autocast("cpu", enabled=False):
+            if self.plain:
+                self._biases = self._biases or [self._as_bias(mask, dtype) for mask in self.masks]
+                return self.queries.unpad(_PlainAttention.apply(*flat, self._biases))
+            # On the CPU, SDPA is several times faster in fp32 than in 16 bits.
+            wide = [x.to(torch.promote_types(dtype, torch.float32)) if x.is_cpu else x for x in flat]
             attended = [
-                # Padding follows a sentence, so the causal mask hides it already.
-                F.scaled_dot_product_attention(q, k, v, None if self.causal else mask, self.dropout, self.causal)
-                for q, k, v, mask in buckets
+                F.scaled_dot_product_attention(q, k, v, mask, self.dropout).flatten(0, 2)
+                for mask, q, k, v in zip(self.masks, *map(self._by_width, wide), strict=True)
             ]
-        return self.queries.unpad(attended, dtype)
+        return self.queries.unpad(torch.cat(attended).to(dtype))
+
+    def _as_bias(self, mask: Tensor, dtype: torch.dtype) -> Tensor:
+        bias = torch.zeros(mask.shape, dtype=dtype).masked_fill_(~mask, -torch.inf)
+        return bias.expand(-1, self.heads, -1, -1).flatten(0, 1)
+
+    def _by_width(self, flat: Tensor) -> list[Tensor]:
+        shapes = [torch.Size([len(mask), self.heads, mask.shape[-1]]) for mask in self.masks]
+        parts = flat.split([shape.numel() for shape in shapes])
+        return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-class Grid:
-    """Moves packed tokens into padded buckets [sentences, heads, longest, head_dim], and back."""
+class _PlainAttention(torch.autograd.Function):
+    """softmax(q k' / sqrt(head_dim) + bias) v as batched products, which on short rows beat the CPU's SDPA.
 
-    def __init__(self, packed: Packed, buckets: list[slice], heads: int) -> None:
-        device, starts = packed.ids.device, starts_of(packed.lengths)
-        self.heads = heads
-        self.shapes: list[tuple[int, ...]] = []
-        self.masks: list[Tensor] = []  # [sentences, 1, 1, longest], true on real tokens
-        rows, real = [], []  # for each place in the grid: its row of [tokens * heads], and if it is a token
-        for bucket in buckets:
-            lengths = packed.lengths[bucket, None, None]
-            places = np.arange(lengths.max())
-            tokens = starts[bucket, None, None] + np.minimum(places, lengths - 1)  # padding repeats a token
-            grid = tokens * heads + np.arange(heads)[:, None]
-            rows.append(grid.ravel())
-            real.append(np.broadcast_to(places < lengths, grid.shape).ravel())
-            self.shapes.append(grid.shape)
-            self.masks.append(torch.from_numpy(places < lengths)[:, None].to(device))
-        row, is_real = np.concatenate(rows), np.concatenate(real)
-        place = np.empty(is_real.sum(), np.int64)
-        place[row[is_real]] = np.flatnonzero(is_real)
-        self.sizes = [len(each) for each in rows]
-        self.row, self.place, self.padding = (
-            torch.from_numpy(index).to(device) for index in (row, place, np.flatnonzero(~is_real))
-        )
-
-    def pad(self, x: Tensor, dtype: torch.dtype) -> list[Tensor]:
-        flat = _Gather.apply(x.flatten(0, 1), self.row, self.place, None).to(dtype)
-        return [part.unflatten(0, shape) for part, shape in zip(flat.split(self.sizes), self.shapes, strict=True)]
-
-    def unpad(self, buckets: list[Tensor], dtype: torch.dtype) -> Tensor:
-        flat = torch.cat([bucket.flatten(0, 2) for bucket in buckets]).to(dtype)
-        return _Gather.apply(flat, self.place, self.row, self.padding).unflatten(0, (-1, self.heads))
-
-
-class _Gather(torch.autograd.Function):
-    """Row selection whose gradient is the inverse selection, since padding neither gives nor takes any.
-
-    Autograd's own would scatter and add, which is slower, and not repeatable on CUDA.
+    The gradient is written out so that each product lands in its place, with no copy.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor, inverse: Tensor, unused: Tensor | None) -> Tensor:
-        ctx.inverse, ctx.unused = inverse, unused
-        return x.index_select(0, index)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, biases: list[Tensor]) -> Tensor:
+        attended, weights = torch.empty_like(query), []
+        for bias, q, k, v, out in _in_step(biases, query, key, value, attended):
+            weights.append(torch.baddbmm(bias, q, k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1))
+            torch.bmm(weights[-1], v, out=out)
+        ctx.save_for_backward(query, key, value, *weights)
+        return attended
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        grad = grad.index_select(0, ctx.inverse)
-        return grad if ctx.unused is None else grad.index_fill_(0, ctx.unused, 0), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        query, key, value, *weights = ctx.saved_tensors
+        grads = torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
+        for weight, q, k, v, d_out, d_q, d_k, d_v in _in_step(weights, query, key, value, grad, *grads):
+            torch.bmm(weight.mT, d_out, out=d_v)
+            d_scores = torch._softmax_backward_data(d_out @ v.mT, weight, -1, weight.dtype).mul_(q.shape[-1] ** -0.5)
+            torch.bmm(d_scores, k, out=d_q)
+            torch.bmm(d_scores.mT, q, out=d_k)
+        return *grads, None
 
 
-def _buckets(lengths: Ints) -> list[slice]:
-    """Cut where padding the sentences so far would cost more than another call. Best on sorted lengths."""
-    cuts, longest, tokens = [0], 0, 0
-    for index, length in enumerate(lengths.tolist()):
-        longest, tokens = max(longest, length), tokens + length
-        if longest * (index + 1 - cuts[-1]) - tokens > _BUCKET_COST:
-            cuts.append(index)
-            longest = tokens = length
-    return [slice(*bounds) for bounds in pairwise([*cuts, len(lengths)])]
+def _in_step(squares: list[Tensor], *flat: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Each of `squares` [bins * heads, width, width], with the rows of each flat tensor that belong to it."""
+    start = 0
+    for square in squares:
+        rows = slice(start, start := start + square.shape[:2].numel())
+        yield square, *(x[rows].unflatten(0, square.shape[:2]) for x in flat)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqloom.batch import Packed
-from seqloom.model.attention import Grid
 from seqloom.model.layers import KeyValue
+from seqloom.model.linear import linear
 from seqloom.model.transformer import Transformer
 
 
@@ -17,17 +17,17 @@ class KeyValueCache:
     """One layer's self-attention over the tokens so far, for hypotheses that may fork and end."""
 
     def __init__(self) -> None:
-        self.past: Tensor | None = None  # [hypotheses, length, 2, heads, head_dim]
-        self.parents: Tensor | None = None  # the row of `past` that each hypothesis continues
+        self.past: Tensor | None = None  # [length, hypotheses, 2, heads, head_dim]
+        self.parents: Tensor | None = None  # the hypothesis of `past` that each hypothesis continues
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        length = 0 if self.past is None else self.past.shape[1]
-        grown = key.new_empty(len(key), length + 1, 2, *key.shape[1:])
+        grown = key.new_empty(1 if self.past is None else len(self.past) + 1, len(key), 2, *key.shape[1:])
         if self.past is not None:
-            grown[:, :length] = self.past if self.parents is None else self.past.index_select(0, self.parents)
-        grown[:, length, 0], grown[:, length, 1] = key, value
+            assert self.parents is not None
+            torch.index_select(self.past, 1, self.parents, out=grown[:-1])
+        grown[-1, :, 0], grown[-1, :, 1] = key, value
         self.past, self.parents = grown, None
-        keys, values = grown.permute(2, 0, 3, 1, 4)
+        keys, values = grown.permute(2, 1, 3, 0, 4)
         return F.scaled_dot_product_attention(query[:, :, None], keys, values)[:, :, 0]
 
 
@@ -36,9 +36,11 @@ class CachedDecoder:
 
     def __init__(self, model: Transformer, source: Packed) -> None:
         self.model, self.position = model, 0
-        grid = Grid(source, [slice(None)], model.config.heads)
-        self.mask = grid.masks[0]
-        self.memories = [KeyValue(*(grid.pad(x, x.dtype)[0] for x in memory)) for memory in model.encode(source)]
+        places = torch.arange(source.lengths.max(), device=source.ids.device)
+        real = places < source.offsets.diff()[:, None]  # [sentences, longest]
+        tokens, self.mask = (source.offsets[:-1, None] + places) * real, real[:, None, None]
+        memories = model.encode(source)  # to be [sentences, heads, longest, head_dim]
+        self.memories = [KeyValue(*(x[tokens].transpose(1, 2).contiguous() for x in memory)) for memory in memories]
         self.caches = [KeyValueCache() for _ in self.memories]
 
     def step(self, ids: Tensor) -> Tensor:
@@ -46,7 +48,8 @@ class CachedDecoder:
         positions = torch.full_like(ids, self.position)
         self.position += 1
         states = self.model.decode(ids, positions, self.caches, self._attend_source, self.memories)
-        return F.linear(states, self.model.output_weight).log_softmax(-1)
+        logits = linear(states, self.model.output_weight)
+        return torch.log_softmax(logits, -1, out=logits)
 
     def select(self, parents: Tensor, sentences: Tensor) -> None:
         """Go on with the hypotheses `parents`, which belong to `sentences`."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from seqloom.config import ModelConfig
 from seqloom.model.attention import Attend
+from seqloom.model.linear import Linear
 from seqloom.model.pointwise import Dropout, RMSNorm
 from seqloom.model.positions import Rotation
 
@@ -39,11 +40,11 @@ class MultiHeadAttention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.head_shape = (config.heads, config.head_dim)
-        self.query = nn.Linear(config.d_model, config.d_model, config.bias)
+        self.query = Linear(config.d_model, config.d_model, config.bias)
         # Softmax would cancel a key's bias, and Adam would turn its gradient's rounding noise into steps.
-        self.key = nn.Linear(config.d_model, config.d_model, bias=False)
-        self.value = nn.Linear(config.d_model, config.d_model, config.bias)
-        self.output = nn.Linear(config.d_model, config.d_model, config.bias)
+        self.key = Linear(config.d_model, config.d_model, bias=False)
+        self.value = Linear(config.d_model, config.d_model, config.bias)
+        self.output = Linear(config.d_model, config.d_model, config.bias)
 
     def remember(self, context: Tensor) -> KeyValue:
         """[tokens, d_model] -> keys and values, each [tokens, heads, head_dim]."""
@@ -65,10 +66,10 @@ class FeedForward(nn.Module):
         super().__init__()
         gated = config.activation.endswith("glu")
         self.activation = _ACTIVATIONS[config.activation]
-        self.gate = nn.Linear(config.d_model, config.d_ff, config.bias) if gated else None
-        self.up = nn.Linear(config.d_model, config.d_ff, config.bias)
+        self.gate = Linear(config.d_model, config.d_ff, config.bias) if gated else None
+        self.up = Linear(config.d_model, config.d_ff, config.bias)
         self.dropout = Dropout(config.ff_dropout)
-        self.down = nn.Linear(config.d_ff, config.d_model, config.bias)
+        self.down = Linear(config.d_ff, config.d_model, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         """[tokens, d_model] -> [tokens, d_ff] -> [tokens, d_model]."""
@@ -89,7 +90,7 @@ class Residual(nn.Module):
     def forward(self, x: Tensor, sublayer: nn.Module, *arguments: object) -> Tensor:
         """[tokens, d_model] -> the same."""
         output = sublayer(in_compute_precision(self.input_norm(x)), *arguments)
-        return self.sum_norm(x + self.dropout(self.output_norm(output)))
+        return self.sum_norm(self.dropout(self.output_norm(output), onto=x))
 
 
 class EncoderLayer(nn.Module):

@@ -11,6 +11,7 @@ from seqloom.batch import PAD
 # Logits in one chunk: they should stay in the CPU's cache, or keep a GPU busy.
 _CPU_CHUNK, _GPU_CHUNK = 2**23, 2**27
 _MIN_ROWS = 256
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Loss(NamedTuple):
@@ -54,20 +55,22 @@ class _ChunkedLoss(torch.autograd.Function):
         buffer = states.new_empty(min(rows, len(states)), len(weight))
         for start in range(0, len(states), rows):
             chunk = slice(start, start + rows)
-            x, label, counted = states[chunk], labels[chunk, None], real[chunk, None]
+            x, counted = states[chunk], real[chunk]
             logits = torch.mm(x, narrow_weight.T, out=buffer[: len(x)])  # [rows, vocab]
-            top, right = logits.amax(-1, keepdim=True), logits.gather(1, label).to(wide)
+            label = torch.arange(len(x), device=x.device), labels[chunk]  # `scatter_` would copy 16-bit logits
+            top, right = logits.amax(-1), logits[label].to(wide)
             probabilities = torch.softmax(logits, -1, out=logits)
-            # The top probability cannot underflow, unlike the label's.
-            logsumexp = top - probabilities.amax(-1, keepdim=True).to(wide).log()
-            loss += ((logsumexp - (1 - smoothing) * right) * counted).sum()
-            log_probs[chunk] *= (right - logsumexp)[:, 0]
-            hits[chunk] *= (right >= top)[:, 0]
+            # The top probability cannot underflow, unlike the label's. Floats above zero sort as their bits do.
+            top_probability = probabilities.view(_BITS[x.element_size()]).amax(-1).view(x.dtype)
+            logsumexp = top - top_probability.to(wide).log()
+            loss += (logsumexp - (1 - smoothing) * right) @ counted
+            log_probs[chunk] *= right - logsumexp
+            hits[chunk] *= right >= top
             if learn:
-                error = probabilities.gather(1, label).to(wide) - (1 - smoothing)
-                grad_logits = probabilities.scatter_(1, label, error.to(x.dtype))
+                probabilities[label] = (probabilities[label].to(wide) - (1 - smoothing)).to(x.dtype)
+                grad_logits, counted = probabilities, counted[:, None].to(x.dtype)
                 grad_states[chunk] += (grad_logits @ narrow_weight).mul_(counted)
-                grad_weight += grad_logits.T @ (x * counted.to(x.dtype))
+                grad_weight += grad_logits.T @ (x * counted)
         ctx.save_for_backward(grad_states, grad_weight)
         ctx.mark_non_differentiable(log_probs, hits)
         return loss, log_probs, hits

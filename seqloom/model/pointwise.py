@@ -12,14 +12,35 @@ def _is_eager_cpu(x: Tensor) -> bool:
 
 
 class Dropout(nn.Dropout):
-    def forward(self, x: Tensor) -> Tensor:
-        """Cuts four 16-bit draws from each random word, where torch draws one number at a time."""
+    def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        """`x` with dropout, plus `onto`."""
         if not (self.training and self.p and _is_eager_cpu(x)):
-            return super().forward(x)
+            return super().forward(x) if onto is None else onto + super().forward(x)
+        # Four 16-bit draws from each random word, where torch draws one number at a time.
         seed = int(torch.randint(2**62, ()))  # so torch's generator still decides the mask
         draws = np.random.SFC64(seed).random_raw(x.numel() // 4 + 1).view(np.uint16)[: x.numel()]
         keep = torch.from_numpy((draws >= int(self.p * 2**16)).view(np.uint8)).view(x.shape)
-        return (x * keep.to(x.dtype)).mul_(1 / (1 - self.p))
+        return _Masked.apply(x, onto, keep, 1 / (1 - self.p))
+
+
+class _Masked(torch.autograd.Function):
+    """onto + x * keep * scale, keeping a byte for each value."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, onto: Tensor | None, keep: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(keep)
+        ctx.scale, ctx.added = scale, onto is not None
+        return _add_masked(x.new_zeros(()) if onto is None else onto, x, keep, scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        masked = _add_masked(grad.new_zeros(()), grad, ctx.saved_tensors[0], ctx.scale)
+        return masked, grad if ctx.added else None, None, None
+
+
+def _add_masked(onto: Tensor, x: Tensor, keep: Tensor, scale: float) -> Tensor:
+    mask = keep.to(onto.dtype)
+    return torch.addcmul(onto, x, mask, value=scale, out=mask)
 
 
 class RMSNorm(nn.RMSNorm):

@@ -12,6 +12,8 @@ from seqloom.config import SearchConfig
 from seqloom.model.decoding import Ensemble
 from seqloom.model.transformer import Transformer
 
+_BLOCK = 64
+
 
 @dataclass(frozen=True)
 class Hypothesis:
@@ -40,7 +42,7 @@ def search(
     while len(sentences):
         length = ids.shape[1]
         log_probs = decoder.step(ids[:, -1]).unflatten(0, totals.shape)
-        _forbid(log_probs, length, must_end=limits == length)
+        _forbid(log_probs, length, must_end=(limits == length).nonzero()[:, 0])
         if draws is None:
             totals, parents, tokens = _extend(totals, log_probs, places, options.width)
         else:
@@ -78,10 +80,23 @@ def _extend(totals: Tensor, log_probs: Tensor, places: Tensor, beam: int) -> tup
     """The best continuations, as their totals, parents and tokens, each [sentences, beam]."""
     _, width, vocab = log_probs.shape
     each = min(beam, vocab)
-    log_probs, tokens = log_probs.topk(each)  # no hypothesis can fill more than the whole beam
+    log_probs, tokens = _top(log_probs, each)  # no hypothesis can fill more than the whole beam
     totals, chosen = (totals[..., None] + log_probs).flatten(1).topk(min(beam, width * each))
     totals[torch.arange(totals.shape[1], device=totals.device) >= places[:, None]] = -inf
     return totals, chosen // each, tokens.flatten(1).gather(1, chosen)
+
+
+def _top(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk`, sooner: the largest values lie in the blocks with the largest maxima, or after the last block."""
+    blocks, device = values.shape[-1] // _BLOCK, values.device
+    if blocks <= 2 * count:
+        return values.topk(count)
+    best = values[..., : blocks * _BLOCK].unflatten(-1, (blocks, _BLOCK)).amax(-1).topk(count).indices
+    within = (best[..., None] * _BLOCK + torch.arange(_BLOCK, device=device)).flatten(-2)
+    rest = torch.arange(blocks * _BLOCK, values.shape[-1], device=device).expand(*values.shape[:-1], -1)
+    candidates = torch.cat([within, rest], -1)
+    found, chosen = values.gather(-1, candidates).topk(count)
+    return found, candidates.gather(-1, chosen)
 
 
 def _draw(totals: Tensor, log_probs: Tensor, draws: Tensor, options: SearchConfig) -> tuple[Tensor, Tensor, Tensor]:

@@ -32,7 +32,7 @@ def run(config: RunConfig, began: float) -> None:
     """A time budget counts from `began`, on the monotonic clock."""
     ranks, folder = Ranks(config.hardware.hang_minutes), RunFolder(config)
     with ranks.together(), ExitStack() as until_done:
-        hardware = resolve_hardware(config, ranks)
+        hardware = resolve_hardware(config, ranks, ranks.on_main(lambda: (folder.recorded() or {}).get("bf16")))
         start = ranks.on_main(lambda: start_run(folder, hardware, ranks, until_done))
         step, selection = start.step, start.selection
         if not start.finished:

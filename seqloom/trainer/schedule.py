@@ -11,13 +11,13 @@ def peak_rate(config: RunConfig) -> float:
 
 
 def learning_rate(config: RunConfig, step: int) -> float:
-    """Noam's rate for update `step`, counted from 1, times a linear cool-down.
+    """The rate for update `step`, counted from 1: the warm-up and the schedule, times a linear cool-down.
 
     The cool-down reaches zero just after the last update, so that update still learns.
     """
     train = config.train
-    noam = min(step / train.warmup, (train.warmup / step) ** 0.5)
-    return peak_rate(config) * noam * min(1.0, (train.steps + 1 - step) / (train.steps + 1 - train.cooldown_start))
+    shape = min(step / train.warmup, (train.warmup / step) ** 0.5 if train.schedule == "noam" else 1)
+    return peak_rate(config) * shape * min(1.0, (train.steps + 1 - step) / (train.steps + 1 - train.cooldown_start))
 
 
 def with_steps(config: RunConfig, steps: int) -> RunConfig:

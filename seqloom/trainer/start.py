@@ -78,7 +78,7 @@ def start_run(folder: RunFolder, hardware: Hardware, ranks: Ranks, until: ExitSt
     step, position = _position(checkpoint, digests)
     run_id = record["id"] if record else _new_id(config, checkpoint, corpora)
     minutes = record.get("minutes") if record else config.train.minutes
-    folder.record(config, hardware.settings, id=run_id, digests=digests, minutes=minutes)
+    folder.record(config, hardware.settings, id=run_id, digests=digests, minutes=minutes, bf16=hardware.bf16)
     folder.rewind(step)
     selection = Selection(config.train, own.best, own.stale) if own else Selection(config.train)
     if own and (selection.best_step in (None, step) or folder.whole_checkpoints([selection.best_step or 0])):

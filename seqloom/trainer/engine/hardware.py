@@ -1,16 +1,19 @@
-"""What `auto` means for these ranks. The same hardware and model always get the same answer."""
+"""What `auto` means for these ranks. On the same hardware, a run always gets the same answer."""
 
 import ctypes
 import os
 import platform
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib.util import find_spec
+from itertools import pairwise
+from time import perf_counter
 from typing import Any
 
 import psutil
 import torch
 
-from seqloom.config import HardwareConfig, RunConfig
+from seqloom.config import HardwareConfig, ModelConfig, RunConfig
 from seqloom.errors import SeqloomError
 from seqloom.trainer.engine.launcher import reconcile
 from seqloom.trainer.engine.memory import parameter_count, state_bytes, token_bytes
@@ -21,6 +24,7 @@ _STAGES = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3}  # cheapest first
 _USABLE_SHARE = 0.8  # the rest is for the loss's chunks, communication buffers and fragmentation
 _CPU_ACTIVATION_BYTES = 768 * 2**20  # a larger pass is no faster on a CPU
 _LEAST_MICRO_TOKENS = 1024
+_BF16_GAIN = 1.2  # on a product. The casts around each take as much
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
@@ -28,6 +32,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's m
 class Hardware:
     settings: HardwareConfig  # with no `auto` left
     tuning: dict[str, Any]  # for DeepSpeed
+    bf16: dict[str, bool] = field(default_factory=dict)  # what `precision: auto` found, by processor
 
     @property
     def dtype(self) -> torch.dtype:
@@ -38,15 +43,20 @@ class Hardware:
         return _STAGES[self.settings.strategy]
 
 
-def resolve_hardware(config: RunConfig, ranks: Ranks) -> Hardware:
-    """All ranks must plan alike, so the weakest device decides."""
+def resolve_hardware(config: RunConfig, ranks: Ranks, earlier: Mapping[str, bool] | None = None) -> Hardware:
+    """All ranks must plan alike, so the weakest device decides. `earlier` is the `bf16` of the run's last start."""
     request = ranks.on_each(lambda: reconcile(config))[0]
     asked, device = request.hardware, ranks.device
     memory = min(ranks.gather(asked.memory_gb * 2**30 if asked.memory_gb else _memory(ranks)))
-    settings = choose(config, asked, ranks.count, memory, device.type, all(ranks.gather(has_bf16(device))))
+    bf16: dict[str, bool] = {}
+    if asked.precision == "auto":
+        name = _processor(device)
+        faster = earlier[name] if earlier and name in earlier else bf16_is_faster(device, config.model)
+        bf16 = dict(ranks.gather((name, all(ranks.gather(faster)))))
+    settings = choose(config, asked, ranks.count, memory, device.type, all(bf16.values()))
     if settings.strategy != "ddp" and not find_spec("deepspeed"):
         raise SeqloomError(f"{settings.strategy} needs DeepSpeed: install seqloom's `deepspeed` extra")
-    return Hardware(settings, request.tuning)
+    return Hardware(settings, request.tuning, bf16)
 
 
 def choose(
@@ -120,11 +130,28 @@ def _memory(ranks: Ranks) -> float:
     return psutil.virtual_memory().total / ranks.on_this_machine
 
 
-def has_bf16(device: torch.device) -> bool:
+def bf16_is_faster(device: torch.device, model: ModelConfig) -> bool:
+    """On a CPU it is timed, as the instructions that it lists tell little of what its libraries make of them."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+    def seconds(dtype: torch.dtype) -> float:
+        x, weight = (torch.ones(rows, min(model.d_model, 512), dtype=dtype) for rows in (512, min(model.d_ff, 1024)))
+        marks = [perf_counter()]
+        while len(marks) < 4 or marks[-1] - marks[1] < 0.02:
+            torch.mm(x, weight.T)
+            marks.append(perf_counter())
+        return min(later - mark for mark, later in pairwise(marks))
+
+    return seconds(torch.float32) > _BF16_GAIN * seconds(torch.bfloat16)
+
+
+def _processor(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return " ".join(
+        [platform.machine(), *sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)]
+    )
 
 
 def describe(hardware: Hardware, ranks: Ranks) -> str:

@@ -1,7 +1,7 @@
 """What DDP and ZeRO have in common, and DDP itself."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Protocol
 
 import torch
@@ -58,19 +58,18 @@ class Replicated:
     zero_stage = 0
 
     def __init__(self, objective: Objective, ranks: Ranks, until_done: ExitStack) -> None:
-        buckets = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
-        self._accelerator = start_accelerator(until_done, kwargs_handlers=[buckets])
-        self._parallel = self._accelerator.prepare_model(objective)
-        self._objective, self._model = objective, objective.model
+        self._parallel = self._objective = objective.to(ranks.device)
+        self._model = objective.model
         self.shards = [Shard(name, p.shape, 0, p.numel(), p) for name, p in self._model.named_parameters()]
         if ranks.count > 1:
+            buckets = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+            self._parallel = start_accelerator(until_done, kwargs_handlers=[buckets]).prepare_model(objective)
             # DDP regroups its buckets after the first pass, which changes the order of summation. With that
             # pass spent on filler, a resumed run adds exactly as an unbroken one does.
             self.accumulate(Batch.from_lists([], [], 64).to(ranks.device), 0, last=True)
 
     def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
-        context: AbstractContextManager[None] = nullcontext() if last else self._accelerator.no_sync(self._parallel)
-        with context:
+        with nullcontext() if last else getattr(self._parallel, "no_sync", nullcontext)():
             sums = self._parallel(batch)
             (sums[0] * weight).backward()
         return sums.detach()

@@ -1,0 +1,20 @@
+"""Matrix products for inference."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_LEAST_ROWS = 32  # oneDNN builds a kernel for each new shape, which fewer would not repay
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. In fp32 that goes to MKL, which on AMD's processors is half as fast as oneDNN."""
+    suits = x.is_cpu and x.dtype == torch.float32 and len(x) >= _LEAST_ROWS and not torch.is_grad_enabled()
+    if suits and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) if self.training else linear(x, self.weight, self.bias)
