@@ -1,25 +1,28 @@
-# For tens of thousands of pairs. Chosen on Multi30k's validation set; the layout is T5Gemma's.
-data: {vocab_size: 8000}
+# For tens of thousands of pairs, and any time budget. Chosen on Multi30k's validation set; the layout is T5Gemma's.
+data: {vocab_size: 4000}
 model:
-  d_model: 256
-  heads: 4
+  d_model: 192
+  heads: 3
   d_ff: 512
   encoder_layers: 3
-  decoder_layers: 3
+  decoder_layers: 2
   positions: rotary
   norm: sandwich
   norm_type: rms
   activation: swiglu
   bias: false
-  dropout: 0.25
+  dropout: 0.3
 train:
-  steps: 1200
-  batch_tokens: 4096
+  steps: 4000
+  batch_tokens: 2048
   optimizer: muon
-  lr: 1.4e-2
-  warmup: 100
-  cooldown: 0.5
-  weight_decay: 0.1
-  log_every: 20
-  eval_every: 400
-  save_every: 200
+  schedule: constant
+  lr: 1.2e-2
+  muon_scale: 0.33
+  warmup: 25
+  cooldown: 0.9
+  weight_decay: 0.3
+  dropout_epochs: 12
+  log_every: 50
+  eval_every: 1000
+  save_every: 500

@@ -3,6 +3,7 @@
 import pytest
 import yaml
 from support import (
+    EXACT,
     assert_same_experiment,
     assert_same_run,
     cli,
@@ -16,6 +17,7 @@ from support import (
 
 import seqloom
 from seqloom import SeqloomError
+from seqloom.data import survey
 from seqloom.data.tokenizer import Tokenizer
 
 
@@ -65,6 +67,22 @@ def test_a_sampled_stream_with_separate_vocabularies_resumes_on_any_ranks(tmp_pa
     translator = seqloom.load(out)
     assert translator.vocabulary.source.id_of("一") == 3 != translator.vocabulary.target.id_of("一")
     assert translator._encode(["ten"]) == translator._encode(["say: ten"])
+
+
+def test_a_data_set_streams_to_two_ranks_and_the_model_knows_its_longest_source(tmp_path, pairs, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(survey, "_HEAD_PAIRS", 20)
+    ordered = sorted(pairs[:200], key=lambda pair: len(pair[0]))
+    datasets.Dataset.from_list([{"en": a, "zh": b} for a, b in ordered]).to_parquet(tmp_path / "set/train.parquet")
+    settings = [
+        setting("train", {"dataset": str(tmp_path / "set"), "source": "en", "target": "zh"}),
+        "data.stream=true",
+    ]
+    translator = seqloom.load(train(tmp_path / "one", *settings, *EXACT))
+    assert translator.seen.longest_source == max(map(len, translator.vocabulary.source.encode([a for a, _ in ordered])))
+    assert cli("train", *train_arguments(tmp_path / "two", *settings, *EXACT), command=torchrun(2)).returncode == 0
+    assert [row["run/ranks"] for row in metrics(tmp_path / "two")] == [2] * 6
 
 
 def test_a_run_keeps_to_the_users_own_tokenizer(tmp_path, pairs, corpus):

@@ -3,13 +3,13 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import files, metrics, saved_steps, train, weights, write_corpus
+from support import assert_same_run, cut_back, files, metrics, saved_steps, train, weights, write_corpus
 
 import seqloom
 from seqloom import SeqloomError
 from seqloom.batch import Batch
 from seqloom.config import load_config
-from seqloom.trainer.schedule import learning_rate
+from seqloom.trainer.schedule import dropout_share, learning_rate
 
 
 @pytest.mark.parametrize(
@@ -101,3 +101,20 @@ def test_validation_loss_is_the_plain_log_likelihood_per_token(tmp_path, corpus,
     logits = translator.model.states(batch) @ translator.model.output_weight.T
     expected = torch.nn.functional.cross_entropy(logits, batch.labels).item()
     assert metrics(out)[-1]["valid/nll"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_dropout_waits_for_the_repeats_and_resumes_exactly(tmp_path, corpus):
+    settings = [
+        *corpus,
+        "train.steps=16",
+        "train.save_every=8",
+        "model.attention_dropout=0.1",
+        "train.dropout_epochs=2",
+    ]
+    out = train(tmp_path / "rising", *settings)
+    plain = train(tmp_path / "plain", *settings, "model.dropout=0", "model.attention_dropout=0")
+    for row, other in zip(metrics(out), metrics(plain), strict=True):
+        assert (row["train/loss"] == other["train/loss"]) == (row["train/epoch"] < 2 / 6)
+    assert_same_run(train(cut_back(out, tmp_path / "resumed", 8), *settings), out)
+    config = load_config("tiny", ["train.dropout_epochs=12"])
+    assert [dropout_share(config, epoch) for epoch in (1.9, 6, 12, 99)] == [0, 0.5, 1, 1]

@@ -17,6 +17,7 @@ REPORT = re.compile(r"Step +(\d+)/.* bsz: +\d+/ *(\d+)/")
 RECIPES = {
     "noam": {"decay_method": "noam", "learning_rate": 2e-3 * (256 * 300) ** 0.5, "warmup_steps": 300},
     "cosine": {"decay_method": "cosine", "learning_rate": 2e-3, "warmup_steps": 300},
+    "uniform": {"decay_method": "cosine", "learning_rate": 3e-3, "warmup_steps": 200, "param_init_method": "uniform"},
 }
 NAMES = {
     r"\.layers\.": ".transformer_layers.",
@@ -54,7 +55,7 @@ def train(job, folder, threads, tuned=True, seed=1, report_every=1, until=None, 
         },
         "model": shape
         | dict.fromkeys(["share_embeddings", "share_decoder_embeddings", "add_qkvbias", "add_ffnbias"], True)
-        | {"architecture": "transformer", "generator_bias": False}
+        | {"architecture": "transformer", "generator_bias": False, "add_final_linear_bias": True}
         | {"embeddings": {"word_vec_size": job.d_model}},
         "training": {
             "model_path": str(folder / "model"),
@@ -111,7 +112,7 @@ def take_weights(model, job, folder):
                 value[:, 0] = position_table(model, len(value))
             elif name.endswith(("embeddings.weight", "generator.weight")):
                 value[: len(table)] = table
-            else:
+            elif not name.endswith("layer_scalar"):
                 value[:] = 0 if name.endswith("linear_keys.bias") else ours[name]
         save_file({name: value.clone() for name, value in theirs.items()}, path.resolve())
     return folder / "model"

@@ -54,10 +54,12 @@ class TrainConfig(Section):
     schedule: Literal["noam", "constant"] = "noam"
     lr: PositiveFloat | None = 2e-3
     lr_factor: PositiveFloat | None = None
+    muon_scale: PositiveFloat = 1.0
     warmup: Count = 200
     cooldown: Annotated[float, Field(ge=0, le=1)] = 0.0
     clip: NonNegativeFloat = 1.0
     label_smoothing: Fraction = 0.1
+    dropout_epochs: NonNegativeFloat = 0
     log_every: Count = 10
     eval_every: Count = 200
     save_every: Count = 200

@@ -53,8 +53,8 @@ class Window:
 class TrainingData(Protocol):
     """A store or a stream."""
 
-    @property
-    def seen(self) -> Lengths: ...
+    def seen(self, position: Position) -> Lengths:
+        """Of a stream, only as far as it has been read."""
 
     def windows(self, seed: int, position: Position) -> Iterator[Window]:
         """The pairs from `position` on, without end."""

@@ -17,7 +17,6 @@ from seqloom.console import counting, say
 from seqloom.data.cache import entry, making
 from seqloom.data.duplicates import find_repeats
 from seqloom.data.encode import Encoded, Encoder, check_losses, on_all_cores
-from seqloom.data.pairs import Lengths
 from seqloom.data.plan import TrainingData, quotas_of
 from seqloom.data.sampling import Sampled
 from seqloom.data.sources import Chunk, in_chunks
@@ -108,14 +107,13 @@ def _sample_lines(survey: Survey, quotas: list[int], sides: list[str]) -> Iterat
 
 
 def _open_stream(survey: Survey, config: DataConfig, encoders: list[Encoder]) -> tuple[Stream, list[Tally]]:
-    seen, tallies = Lengths(), []
+    tallies = []
     for encoder, sample, found in zip(encoders, survey.samples, survey.found, strict=True):
         encoded = encoder(sample["source"].to_pylist(), sample["target"].to_pylist())
-        seen |= encoded.pairs.seen
         dropped = Counter({reason: len(rows) for reason, rows in encoded.dropped.items()})
         tallies.append(Tally(len(encoded.pairs), dict(dropped + Counter(empty=found.blank))))
     _check(survey, tallies)
-    return Stream(survey.corpora, encoders, shares_of(survey, config, [1] * len(encoders)), seen), tallies
+    return Stream(survey.corpora, encoders, shares_of(survey, config, [1] * len(encoders))), tallies
 
 
 def _prepare_store(survey: Survey, config: DataConfig, encoders: list[Encoder], cache: Path) -> Store:

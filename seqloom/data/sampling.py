@@ -24,7 +24,6 @@ _PAIRS_AT_ONCE = 4096
 class Sampled:
     def __init__(self, data: TrainingData, vocabulary: Vocabulary, rate: float, max_length: int) -> None:
         self.data, self.rate, self.max_length = data, rate, max_length
-        self.seen: Lengths = data.seen
         # One table serves both sides: the target's ids come after the source's.
         self._offset = 0 if vocabulary.joint else len(vocabulary.source)
         ways: list[list[tuple[int, int]]] = [[] for _ in range(self._offset + len(vocabulary.target))]
@@ -41,6 +40,9 @@ class Sampled:
         for window in _in_parts(self.data.windows(seed, position)):
             pairs = self._sample(window.pairs.take(window.rows), seed, window.first)
             yield replace(window, pairs=pairs, rows=np.arange(len(pairs)), lengths=pairs.lengths)
+
+    def seen(self, position: Position) -> Lengths:
+        return self.data.seen(position)
 
     def progress(self, position: Position) -> dict[str, float]:
         return self.data.progress(position)

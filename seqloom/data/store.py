@@ -44,7 +44,7 @@ class Store:
     def __init__(self, folder: Path, shares: Sequence[float] | None = None) -> None:
         self.folder, self.shares = folder, shares
         summary = read_json(folder / SUMMARY)
-        self.tallies, self.seen = read_tallies(folder), Lengths(**summary["seen"])
+        self.tallies, self._seen = read_tallies(folder), Lengths(**summary["seen"])
         tokens, starts, lengths = (
             np.memmap(folder / name, dtype, mode="r").view(np.ndarray) for name, dtype in _arrays(summary["dtype"])
         )
@@ -61,6 +61,9 @@ class Store:
         for rows in mixed(sizes, self.shares, seed, cursor) if self.shares else shuffled(len(self), [seed], cursor):
             yield Window.of(self.pairs, rows, cursor)
             cursor += len(rows)
+
+    def seen(self, position: Position) -> Lengths:
+        return self._seen
 
     def progress(self, position: Position) -> dict[str, float]:
         return {"train/epoch": position.cursor / len(self)}

@@ -5,7 +5,7 @@ Every rank reads and tokenizes every window, so all agree on each update without
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import count, islice
 from typing import Any
 
@@ -25,10 +25,12 @@ class Stream:
     corpora: Sequence[Corpus]
     encoders: Sequence[Encoder]
     weights: Sequence[float] | None  # without them, an epoch has every pair once
-    seen: Lengths
 
     def windows(self, seed: int, position: Position) -> Iterator[Window]:
         return prefetch(self._windows(seed, position))
+
+    def seen(self, position: Position) -> Lengths:
+        return Lengths(**position.bookmark["seen"]) if position.bookmark else Lengths()
 
     def progress(self, position: Position) -> dict[str, float]:
         assert position.bookmark
@@ -45,6 +47,7 @@ class Stream:
         readers = [_Reader(self.corpora[index], [seed, index], *place) for index, place in enumerate(places)]
         kept = list(mark.get("kept", [0] * corpora))
         dropped = [Counter(each) for each in mark.get("dropped", [{}] * corpora)]
+        seen = self.seen(position)
         for number in count(mark.get("number", 0)):
             places, parts = [reader.place for reader in readers], []
             for index, encoded in on_all_cores(self._encode, self._read(readers)):
@@ -57,7 +60,8 @@ class Stream:
                     check_losses(f"{corpus.key}: {corpus}", left, lost, {})
             if parts:
                 pairs = Pairs.join(parts)
-                counts = {"kept": list(kept), "dropped": [dict(each) for each in dropped]}
+                seen |= pairs.seen
+                counts = {"seen": asdict(seen), "kept": list(kept), "dropped": [dict(each) for each in dropped]}
                 bookmark = {"number": number, "first": first, "places": places, **counts}
                 window = Window.of(pairs, permutation(len(pairs), seed, number), first, bookmark)
                 yield window[max(0, position.cursor - first) :]

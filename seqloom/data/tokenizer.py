@@ -181,6 +181,7 @@ def _fit_alphabet(words: dict[str, int], vocab_size: int) -> list[tuple[str, int
     """Leave out the rarest characters of an alphabet that would leave the vocabulary no room for words."""
     characters = np.frombuffer("".join(words).encode("utf-32-le"), np.uint32)
     counts = np.bincount(characters, np.repeat(list(words.values()), list(map(len, words))))
-    alphabet, room = np.flatnonzero(counts), (vocab_size - RESERVED_PIECES) * 3 // 4
+    alphabet, free = np.flatnonzero(counts), vocab_size - RESERVED_PIECES
+    room = max(free // 2, min(free * 3 // 4, 200))  # a small alphabet should be whole even in a small vocabulary
     blanks = dict.fromkeys(alphabet[np.argsort(-counts[alphabet], kind="stable")[room:]].tolist(), " ")
     return [(word.translate(blanks), seen) for word, seen in words.items()]

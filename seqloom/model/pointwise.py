@@ -12,6 +12,10 @@ def _is_eager_cpu(x: Tensor) -> bool:
 
 
 class Dropout(nn.Dropout):
+    def __init__(self, p: float) -> None:
+        super().__init__(p)
+        self.full_rate = p
+
     def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
         """`x` with dropout, plus `onto`."""
         if not (self.training and self.p and _is_eager_cpu(x)):

@@ -40,6 +40,7 @@ class Transformer(nn.Module):
         """With a `source_vocab_size`, the source has a vocabulary of its own."""
         super().__init__()
         self.checkpoint_activations = False  # recompute each layer in the backward pass
+        self._dropout_share = 1.0
         self.config, self.vocab_size, self.max_length = config, vocab_size, max_length
         # A tied table exists once, so no wrapper or file can untie it.
         sizes = dict.fromkeys(["shared"] if config.tie_embeddings else ["source", "target", "output"], vocab_size)
@@ -82,6 +83,14 @@ class Transformer(nn.Module):
             x = self._run(layer, x, attend, rotate, attend_source, memory)
         return in_compute_precision(self.decoder.norm(x))
 
+    def scale_dropout(self, share: float) -> None:
+        """Set every kind of dropout to `share` of its configured rate."""
+        if share != self._dropout_share:
+            self._dropout_share = share
+            for module in self.modules():
+                if isinstance(module, Dropout):
+                    module.p = share * module.full_rate
+
     def compile_layers(self) -> None:
         """Layer by layer, so that all layers of a kind share one compilation."""
         for layer in (*self.encoder.layers, *self.decoder.layers):
@@ -97,7 +106,7 @@ class Transformer(nn.Module):
 
     def _attend(self, queries: Packed, keys: Packed, causal: bool = False) -> Attend:
         config = self.config
-        dropout = config.attention_dropout if self.training else 0.0
+        dropout = self._dropout_share * config.attention_dropout if self.training else 0.0
         return within_sentences(
             queries, keys, heads=config.heads, head_dim=config.head_dim, causal=causal, dropout=dropout
         )

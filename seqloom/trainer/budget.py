@@ -7,12 +7,13 @@ from time import monotonic
 
 from seqloom.config import RunConfig
 from seqloom.errors import SeqloomError
+from seqloom.tracking.session import asked_mode
 from seqloom.trainer.engine import Engine
 from seqloom.trainer.schedule import with_steps
 from seqloom.trainer.start import Start
 
 _TRIAL_SHARE, _MOST_TRIAL_SECONDS, _LEAST_TRIALS = 0.03, 60, 4
-_CLOSING_SECONDS = 1.5  # W&B's picture and its last files, and leaving Python
+_EXIT_SECONDS, _WANDB_SECONDS = 0.5, 3  # to start the client, draw its picture and close it
 _SAVED_PARAMETERS_PER_SECOND = 10**7
 
 
@@ -33,7 +34,8 @@ def fit_to_budget(engine: Engine, start: Start, began: float, beat: Callable[[],
                 break
     validation = start.validation.expected_seconds(engine.whole_model(), ranks) * (2 if train.ema else 1)
     each = median(times[len(times) // 2 :]) + validation / train.eval_every
-    closing_seconds = _CLOSING_SECONDS + engine.parameters / _SAVED_PARAMETERS_PER_SECOND
+    closing_seconds = _EXIT_SECONDS + _WANDB_SECONDS * (asked_mode(config) != "disabled")
+    closing_seconds += engine.parameters / _SAVED_PARAMETERS_PER_SECOND
     left = budget - (monotonic() - began) - validation * (1 + (train.average > 1)) - closing_seconds
 
     more = ranks.gather(int(left / each))[0]

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -113,7 +113,9 @@ class CheckpointWriter:
             "adam_steps": {name: int(steps) for name, steps in engine.optimizer.steps.items()},
             "loss_scale": asdict(engine.loss_scale) if engine.loss_scale else None,
         }
-        self._writing = self._thread.submit(self._write, folder, weights, others, manifest, then)
+        self._writing = self._thread.submit(
+            self._write, folder, replace(self.translator), weights, others, manifest, then
+        )
 
     def check(self) -> None:
         """Raise the error of a write that has failed."""
@@ -128,6 +130,7 @@ class CheckpointWriter:
     def _write(
         self,
         folder: Path,
+        translator: Translator,
         weights: dict[str, Tensor],
         others: dict[str, dict[str, Tensor]],
         manifest: dict[str, Any],
@@ -137,7 +140,7 @@ class CheckpointWriter:
         scratch = channel.on_main(partial(scratch_for, folder))
 
         def write_share() -> dict[str, str]:
-            paths = save_translator(self.translator, weights, scratch) if channel.is_main else []
+            paths = save_translator(translator, weights, scratch) if channel.is_main else []
             paths += [save_tensors(tensors, scratch / name) for name, tensors in others.items() if tensors]
             return {path.name: _sha256(path) for path in paths}
 

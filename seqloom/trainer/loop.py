@@ -23,6 +23,7 @@ from seqloom.trainer.health import Health, diverged
 from seqloom.trainer.meters import Meters
 from seqloom.trainer.progress import show_progress
 from seqloom.trainer.run_folder import RunFolder
+from seqloom.trainer.schedule import dropout_share
 from seqloom.trainer.selection import Selection, averaged
 from seqloom.trainer.signals import StopRequests, Watchdog
 from seqloom.trainer.start import Start, start_run
@@ -68,6 +69,7 @@ class Trainer:
                 self.ranks.on_main(partial(self._open_reports, reports))
                 last = self._loop(updates, stop)
                 self.writer.wait()
+                self.watchdog.stop()  # all is saved, and W&B's last upload has a limit of its own
             self.ranks.gather(None)  # a launcher kills the other ranks when the first one exits
         if last is None:
             raise Interrupted(stop.signal_number)
@@ -78,6 +80,9 @@ class Trainer:
         for step, update in enumerate(meters.watching(updates), self.start.step + 1):
             self.watchdog.beat()
             self.writer.check()
+            progress = self.start.data.progress(update.position)
+            self.translator.seen |= self.start.data.seen(update.position)
+            self.engine.model.scale_dropout(dropout_share(self.config, progress["train/epoch"]))
             outcome = self.engine.step(step, update, stop=bool(stop))
             if (symptom := self.health.check(step, outcome)) and self.ranks.is_main:
                 say(symptom.text)
@@ -86,7 +91,7 @@ class Trainer:
 
             validate = step == train.steps or step % train.eval_every == 0
             if validate or step % train.log_every == 0:
-                row = self._row(step, update, outcome) | meters.read(step)
+                row = self._row(step, update, outcome) | progress | meters.read(step)
                 row |= self._validate(step) if validate else {}
                 for report in self.reporters:
                     report(row)
@@ -124,7 +129,6 @@ class Trainer:
             "train/loss_scale": outcome.loss_scale,
             "train/skipped": self.health.skipped,
             "train/tokens": update.tokens,
-            **self.start.data.progress(update.position),
             "run/ranks": self.ranks.count,
             "run/zero_stage": self.engine.strategy.zero_stage,
             "run/accumulation": len(update.batches),

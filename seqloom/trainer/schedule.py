@@ -1,8 +1,9 @@
-"""The learning rate, as a pure function of the update number."""
+"""The learning rate and dropout, as pure functions of the place in a run."""
 
 from seqloom.config import RunConfig
 
 _MOST_WARMUP_SHARE = 0.2
+_DROPOUT_STAIRS = 6
 
 
 def peak_rate(config: RunConfig) -> float:
@@ -25,3 +26,12 @@ def with_steps(config: RunConfig, steps: int) -> RunConfig:
     warmup = min(config.train.warmup, max(1, round(_MOST_WARMUP_SHARE * steps)))
     rate = {"lr": peak_rate(config), "lr_factor": None} if warmup < config.train.warmup else {}
     return config.with_settings("train", steps=steps, minutes=None, warmup=warmup, **rate)
+
+
+def dropout_share(config: RunConfig, epoch: float) -> float:
+    """Text that is seen for the first time cannot be overfitted, so dropout may wait for the repeats.
+
+    It rises in a few stairs, since each new rate is compiled anew.
+    """
+    ramp = config.train.dropout_epochs
+    return min(1.0, int(_DROPOUT_STAIRS * epoch / ramp) / _DROPOUT_STAIRS) if ramp else 1.0

@@ -48,6 +48,9 @@ class Watchdog:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
         self._done.set()
 
     def beat(self) -> None:

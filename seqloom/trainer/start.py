@@ -71,7 +71,7 @@ def start_run(folder: RunFolder, hardware: Hardware, ranks: Ranks, until: ExitSt
 
     vocabulary = Vocabulary.load(checkpoint.folder, config.data.prefixes) if checkpoint else None
     prepared = prepare(corpora, config.data, config.cache, vocabulary)
-    seen = prepared.data.seen | (read_seen(checkpoint.folder) if checkpoint else Lengths())
+    seen = prepared.data.seen(Position()) | (read_seen(checkpoint.folder) if checkpoint else Lengths())
     validation = Validation(corpora.valid, prepared.vocabulary, config.data.max_length)
     _describe(corpora, prepared)
 
@@ -80,11 +80,25 @@ def start_run(folder: RunFolder, hardware: Hardware, ranks: Ranks, until: ExitSt
     minutes = record.get("minutes") if record else config.train.minutes
     folder.record(config, hardware.settings, id=run_id, digests=digests, minutes=minutes, bf16=hardware.bf16)
     folder.rewind(step)
-    selection = Selection(config.train, own.best, own.stale) if own else Selection(config.train)
-    if own and (selection.best_step in (None, step) or folder.whole_checkpoints([selection.best_step or 0])):
-        folder.publish(selection.best_step or step)  # a kill may have come just after the checkpoint
+    selection = _restore_best(folder, own)
     data = prepared.vocabulary, prepared.data, seen, validation, digests
     return Start(run_id, config, *data, checkpoint, step, position, selection, own.skipped if own else 0)
+
+
+def _restore_best(folder: RunFolder, own: Checkpoint | None) -> Selection:
+    """`model/` may be behind the checkpoint after a kill, or ahead of it after going back."""
+    train = folder.config.train
+    if own is None:
+        return Selection(train)
+    selection = Selection(train, own.best, own.stale)
+    best = selection.best_step or own.step
+    if best == own.step or folder.whole_checkpoints([best]):
+        folder.publish(best)
+    elif not folder.model.exists():
+        say("The best model so far is gone, so the run looks for one afresh")
+        folder.publish(own.step)
+        return Selection(train)
+    return selection
 
 
 def _open_origin(config: RunConfig) -> Checkpoint | None:

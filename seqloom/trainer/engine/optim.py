@@ -80,7 +80,7 @@ class Optimizer:
         for shape, group in matrices.items():
             size = max(1, _MUON_BATCH_VALUES // shape.numel())
             for first in range(0, len(group), size):
-                self._muon(group[first : first + size], rate)
+                self._muon(group[first : first + size], rate * self.config.muon_scale)
 
     def follow(self, shards: Sequence[Shard], step: int) -> None:
         """Move the moving average towards the weights. Early on it forgets faster, so the random start fades."""

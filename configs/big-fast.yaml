@@ -1,0 +1,28 @@
+# `big`'s size with `small`'s layout and recipe, which need far fewer updates there. Never trained to its end.
+data: {vocab_size: 37000}
+model:
+  d_model: 1024
+  heads: 16
+  d_ff: 2752
+  encoder_layers: 6
+  decoder_layers: 6
+  positions: rotary
+  norm: sandwich
+  norm_type: rms
+  activation: swiglu
+  bias: false
+  dropout: 0.3
+train:
+  steps: 100000
+  batch_tokens: 25000
+  optimizer: muon
+  schedule: constant
+  lr: 2.0e-3
+  muon_scale: 0.33
+  warmup: 500
+  cooldown: 0.9
+  weight_decay: 0.1
+  dropout_epochs: 6
+  log_every: 100
+  eval_every: 2000
+  save_every: 2000
