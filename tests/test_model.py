@@ -146,9 +146,11 @@ def test_dropout_keeps_the_mean_and_follows_torchs_seed():
     dropout, ones = Dropout(0.1), torch.ones(1001, 999)
     torch.manual_seed(0)
     first, second = dropout(ones), dropout(ones)
-    assert first.unique().tolist() == pytest.approx([0, 1 / 0.9])
+    assert first.unique().tolist() == pytest.approx([0, 1 / 0.9], abs=0.003)
     assert float(first.mean()) == pytest.approx(1, abs=1e-3)
     assert float((first + second == 0).float().mean()) == pytest.approx(0.01, abs=1e-3)
+    rates = [1 - 1 / float(dropout(ones[0]).max()) for _ in range(2000)]
+    assert sum(rates) / 2000 == pytest.approx(0.1, abs=2e-4)
     torch.manual_seed(0)
     assert torch.equal(dropout(ones), first)
 

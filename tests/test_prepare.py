@@ -102,6 +102,7 @@ def test_sides_that_do_not_belong_together_are_named(tmp_path, pairs):
     assert "identical in 2,048 of 2,048 pairs" in warnings(a, a)
     assert "unrelated" in warnings(a, Random(0).sample(b, len(b)))
     assert "matches target line n-1" in warnings(a[:200], b[1:201])
+    b = [f"{target} {source[::2]}" for source, target in pairs[:2048]]  # lengths as related as in real text
     from_1025 = warnings(a, [*b[:1024], "多", "出", *b[1024:-2]])
     assert "shifted against each other in about 1,024" in from_1025
     assert "line 1025, where source line n matches target line n+2" in from_1025

@@ -26,6 +26,7 @@ from support import (
 
 import seqloom
 from seqloom import SeqloomError
+from seqloom.files import FORMAT
 
 RECIPES = {
     "adam-fp32": [],
@@ -103,7 +104,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(out, finished, settings, 
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format": 2}, "upgrade seqloom"), ({"cursor": 1}, "no whole checkpoint")]
+    ("change", "message"), [({"format": FORMAT + 1}, "upgrade seqloom"), ({"cursor": 1}, "no whole checkpoint")]
 )
 def test_a_run_that_cannot_resume_does_not_start_again(out, settings, change, message):
     for path in out.glob("checkpoints/*/checkpoint.json"):

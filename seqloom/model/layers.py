@@ -73,7 +73,10 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[tokens, d_model] -> [tokens, d_ff] -> [tokens, d_model]."""
-        hidden = self.activation(self.up(x)) if self.gate is None else self.activation(self.gate(x)) * self.up(x)
+        hidden = self.up(x)
+        if self.activation is F.relu:  # it commutes with dropout, and in this order one tensor fewer is kept
+            return self.down(self.dropout(hidden).relu_())
+        hidden = self.activation(hidden) if self.gate is None else self.activation(self.gate(x)) * hidden
         return self.down(self.dropout(hidden))
 
 

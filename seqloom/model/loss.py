@@ -10,7 +10,8 @@ from seqloom.batch import PAD
 
 # Logits in one chunk: they should stay in the CPU's cache, or keep a GPU busy.
 _CPU_CHUNK, _GPU_CHUNK = 2**23, 2**27
-_MIN_ROWS = 256
+_MIN_ROWS = 1024  # each chunk also costs a pass over the weight's gradient
+_ROWS_ADDED_AT_ONCE = 1024
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -70,12 +71,16 @@ class _ChunkedLoss(torch.autograd.Function):
                 probabilities[label] = (probabilities[label].to(wide) - (1 - smoothing)).to(x.dtype)
                 grad_logits, counted = probabilities, counted[:, None].to(x.dtype)
                 grad_states[chunk] += (grad_logits @ narrow_weight).mul_(counted)
-                grad_weight += grad_logits.T @ (x * counted)
+                # In parts, as adding 16 bits to 32 makes a 32-bit copy.
+                parts = (grad_logits.T @ (x * counted)).split(_ROWS_ADDED_AT_ONCE if x.is_cpu else len(weight))
+                for total, part in zip(grad_weight.split(len(parts[0])), parts, strict=True):
+                    total += part
         ctx.save_for_backward(grad_states, grad_weight)
         ctx.mark_non_differentiable(log_probs, hits)
         return loss, log_probs, hits
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, None, None, None, None]:
         grad_states, grad_weight = ctx.saved_tensors
-        return grad_states * grad, grad_weight * grad, None, None, None, None
+        return grad_states.mul_(grad), grad_weight.mul_(grad), None, None, None, None

@@ -20,11 +20,13 @@ class Dropout(nn.Dropout):
         """`x` with dropout, plus `onto`."""
         if not (self.training and self.p and _is_eager_cpu(x)):
             return super().forward(x) if onto is None else onto + super().forward(x)
-        # Four 16-bit draws from each random word, where torch draws one number at a time.
+        # Eight draws from each random word, where torch draws one number at a time. A byte gives rates in 256ths,
+        # so each mask takes one of the two next to `p`, at random, and on average the rate is `p`.
         seed = int(torch.randint(2**62, ()))  # so torch's generator still decides the mask
-        draws = np.random.SFC64(seed).random_raw(x.numel() // 4 + 1).view(np.uint16)[: x.numel()]
-        keep = torch.from_numpy((draws >= int(self.p * 2**16)).view(np.uint8)).view(x.shape)
-        return _Masked.apply(x, onto, keep, 1 / (1 - self.p))
+        words = np.random.SFC64(seed).random_raw(x.numel() // 8 + 2)
+        dropped = min(255, int(256 * self.p + words[-1] / 2**64))
+        keep = torch.from_numpy((words.view(np.uint8)[: x.numel()] >= dropped).view(np.uint8)).view(x.shape)
+        return _Masked.apply(x, onto, keep, 256 / (256 - dropped))
 
 
 class _Masked(torch.autograd.Function):

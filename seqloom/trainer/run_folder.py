@@ -1,6 +1,7 @@
 """The `out` folder: who may write to it, what it records, and which checkpoints it keeps."""
 
 import fcntl
+import filecmp
 import json
 import re
 import shutil
@@ -122,8 +123,9 @@ class RunFolder:
         if (folder / BEST_WEIGHTS).exists():
             sources[WEIGHTS] = folder / BEST_WEIGHTS
         for name, source in sources.items():
-            with atomically(self.model / name) as scratch:
-                shutil.copyfile(source, scratch)
+            if not ((path := self.model / name).exists() and filecmp.cmp(source, path, shallow=False)):
+                with atomically(path) as scratch:
+                    shutil.copyfile(source, scratch)
 
     def prune(self, kept: set[int | None], before_cooldown: int) -> None:
         """Keep these and the newest, and all that a longer run would go on from."""

@@ -22,7 +22,8 @@ from seqloom.trainer.engine.ranks import Ranks
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _STAGES = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3}  # cheapest first
 _USABLE_SHARE = 0.8  # the rest is for the loss's chunks, communication buffers and fragmentation
-_CPU_ACTIVATION_BYTES = 768 * 2**20  # a larger pass is no faster on a CPU
+# On a CPU, a pass is large enough once the work on the weights, which each pass repeats, is small beside it.
+_CPU_ACTIVATION_BYTES, _CPU_PASS_TOKENS = 768 * 2**20, 5120
 _LEAST_MICRO_TOKENS = 1024
 _BF16_GAIN = 1.2  # on a product. The casts around each take as much
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
@@ -88,7 +89,7 @@ def choose(
         )
     if asked.micro_tokens != "auto":
         return settings
-    room = min(room, _CPU_ACTIVATION_BYTES) if device == "cpu" else room
+    room = min(room, max(_CPU_ACTIVATION_BYTES, _CPU_PASS_TOKENS * token)) if device == "cpu" else room
     return settings.model_copy(update={"micro_tokens": max(1, int(room / token) // least) * least})
 
 
