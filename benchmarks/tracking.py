@@ -67,4 +67,4 @@ if __name__ == "__main__":
     for title, spent in ((f"In {seconds:.0f} s of training", during), ("At the start and the end", once)):
         print(f"{title}: {spent.total():.2f} s ({', '.join(f'{name} {each:.2f}' for name, each in spent.items())})")
     print(f"Tracking costs {during.total() / seconds:.2%} of the throughput; the target is {TARGET:.0%}")
-    sys.exit(during.total() / seconds >= TARGET)
+    sys.exit(0 if during.total() / seconds < TARGET else 1)

@@ -140,7 +140,9 @@ def decoding(threads):
     converted = hugging_face.take_weights(model, job, work / "decoder-transformers")
     systems = {
         ours.NAME: partial(ours.translate, text, folder),
-        eole.NAME: partial(eole.translate, text, eole.take_weights(model, job, work / "decoder-eole")),
+        eole.NAME: partial(
+            eole.translate, text, eole.take_weights(model, job, work / "decoder-eole"), source_end=" </s>"
+        ),
         "generate": partial(hugging_face.translate, text, converted),
         "CTranslate2": partial(hugging_face.translate, text, converted, task="ctranslate2"),
     }

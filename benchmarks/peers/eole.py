@@ -118,10 +118,11 @@ def take_weights(model, job, folder):
     return folder / "model"
 
 
-def translate(corpus, model, split, threads, batch_tokens=2048):
+def translate(corpus, model, split, threads, batch_tokens=2048, source_end=""):
     """The translations, and the seconds that it reports for them without its start."""
-    output = model.parent / f"{split}.out"
-    options = {"model_path": str(model), "src": str(corpus.cut(split, "source")), "output": str(output)}
+    source, output = model.parent / f"{split}.in", model.parent / f"{split}.out"
+    write_lines(source, (line + source_end for line in read_lines(corpus.cut(split, "source"))))
+    options = {"model_path": str(model), "src": str(source), "output": str(output)}
     options |= {"beam_size": 5, "batch_type": "tokens", "batch_size": batch_tokens, "report_time": True}
     options |= {"compute_dtype": "fp32", "gpu_ranks": [0] * CUDA, "self_attn_backend": "pytorch"}
     (model.parent / "predict.yaml").write_text(yaml.safe_dump(options))

@@ -79,7 +79,7 @@ def convert(shape):
     model = transformers.PegasusForConditionalGeneration(transformers.PegasusConfig(**shape, **COMMON)).eval()
     assert not model.load_state_dict(load_file(FOLDER / "ours.safetensors"), strict=False).unexpected_keys
     model.save_pretrained(FOLDER / "transformers")
-    model.config.normalize_before = True
+    model.config.normalize_before, model.config.normalize_embedding = True, False
     spec = PegasusLoader().get_model_spec(model)
     spec.register_source_vocabulary(PIECES)
     spec.register_target_vocabulary(PIECES)

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from seqloom.batch import Packed
@@ -12,27 +13,38 @@ from seqloom.model.layers import KeyValue
 from seqloom.model.linear import linear
 from seqloom.model.transformer import Transformer
 
+_GROWTH = 1.5
+
 
 class KeyValueCache:
-    """One layer's self-attention over the tokens so far, for hypotheses that may fork and end."""
+    """One layer's keys and values of every token that any hypothesis of a sentence has had. They never move."""
 
     def __init__(self) -> None:
-        self.past: Tensor | None = None  # [length, hypotheses, 2, heads, head_dim]
-        self.parents: Tensor | None = None  # the hypothesis of `past` that each hypothesis continues
+        self.held: Tensor | None = None  # [2, sentences, heads, room, head_dim]
+        self.length = 0
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        grown = key.new_empty(1 if self.past is None else len(self.past) + 1, len(key), 2, *key.shape[1:])
-        if self.past is not None:
-            assert self.parents is not None
-            torch.index_select(self.past, 1, self.parents, out=grown[:-1])
-        grown[-1, :, 0], grown[-1, :, 1] = key, value
-        self.past, self.parents = grown, None
-        keys, values = grown.permute(2, 1, 3, 0, 4)
-        return F.scaled_dot_product_attention(query[:, :, None], keys, values)[:, :, 0]
+    def add(self, key: Tensor, value: Tensor) -> KeyValue:
+        """[sentences, heads, hypotheses, head_dim] -> all so far, [sentences, heads, tokens, head_dim]."""
+        start, self.length = self.length, self.length + key.shape[2]
+        if self.held is None or self.length > self.held.shape[3]:
+            grown = key.new_empty(2, *key.shape[:2], int(_GROWTH * self.length) + 4 * key.shape[2], key.shape[3])
+            if self.held is not None:
+                grown[:, :, :, :start] = self.held[:, :, :, :start]
+            self.held = grown
+        self.held[0, :, :, start : self.length], self.held[1, :, :, start : self.length] = key, value
+        return KeyValue(*self.held[:, :, :, : self.length])
+
+    def keep(self, sentences: Tensor, moved: Tensor) -> None:
+        assert self.held is not None
+        self.held[:, moved, :, : self.length] = self.held[:, sentences[moved], :, : self.length]
+        self.held = self.held[:, : len(sentences)]
 
 
 class CachedDecoder:
-    """Holds the same number of hypotheses for each sentence, in neighbouring rows."""
+    """Holds the same number of hypotheses for each sentence, in neighbouring rows.
+
+    A sentence's hypotheses are its queries, so they share one copy of the source and of their common past.
+    """
 
     def __init__(self, model: Transformer, source: Packed) -> None:
         self.model, self.position = model, 0
@@ -42,27 +54,43 @@ class CachedDecoder:
         memories = model.encode(source)  # to be [sentences, heads, longest, head_dim]
         self.memories = [KeyValue(*(x[tokens].transpose(1, 2).contiguous() for x in memory)) for memory in memories]
         self.caches = [KeyValueCache() for _ in self.memories]
+        self.ancestry = real.new_zeros(len(real), 0)  # [hypotheses, cached tokens]: which are its own
 
     def step(self, ids: Tensor) -> Tensor:
         """The newest ids [hypotheses] -> log-probabilities of the next [hypotheses, vocab]."""
-        positions = torch.full_like(ids, self.position)
+        positions, sentences = torch.full_like(ids, self.position), len(self.mask)
         self.position += 1
-        states = self.model.decode(ids, positions, self.caches, self._attend_source, self.memories)
+        newest = torch.eye(len(ids) // sentences, dtype=torch.bool, device=ids.device).repeat(sentences, 1)
+        self.ancestry = torch.cat([self.ancestry, newest], 1)
+        attend_past = [partial(self._attend_past, cache) for cache in self.caches]
+        states = self.model.decode(ids, positions, attend_past, partial(self._attend, self.mask), self.memories)
         logits = linear(states, self.model.output_weight)
         return torch.log_softmax(logits, -1, out=logits)
 
     def select(self, parents: Tensor, sentences: Tensor) -> None:
-        """Go on with the hypotheses `parents`, which belong to `sentences`."""
-        for cache in self.caches:
-            cache.parents = parents
+        """Go on with the hypotheses `parents`, which belong to `sentences`. Only those that change rows are copied."""
+        self.ancestry = self.ancestry[parents]
         if len(sentences) < len(self.mask):
-            self.mask = self.mask[sentences]
-            self.memories = [KeyValue(key[sentences], value[sentences]) for key, value in self.memories]
+            moved = (sentences != torch.arange(len(sentences), device=sentences.device)).nonzero()[:, 0]
+            for cache in self.caches:
+                cache.keep(sentences, moved)
+            for x in (self.mask, *chain(*self.memories)):
+                x[moved] = x[sentences[moved]]
+            self.mask = self.mask[: len(sentences)]
+            self.memories = [KeyValue(key[: len(sentences)], value[: len(sentences)]) for key, value in self.memories]
 
-    def _attend_source(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        # A sentence's hypotheses are its queries, so they share one copy of the source.
-        query = query.unflatten(0, (len(key), -1)).transpose(1, 2)
-        return F.scaled_dot_product_attention(query, key, value, self.mask).transpose(1, 2).flatten(0, 1)
+    def _attend_past(self, cache: KeyValueCache, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        past = cache.add(self._by_sentence(key), self._by_sentence(value))
+        return self._attend(self.ancestry.unflatten(0, (len(self.mask), 1, -1)), query, *past)
+
+    def _attend(self, mask: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """With so few queries, plain products take half the time of SDPA."""
+        scores = self._by_sentence(query * query.shape[-1] ** -0.5) @ key.mT
+        return (scores.where(mask, -torch.inf).softmax(-1) @ value).transpose(1, 2).flatten(0, 1)
+
+    def _by_sentence(self, x: Tensor) -> Tensor:
+        """[hypotheses, heads, head_dim] -> [sentences, heads, hypotheses of each, head_dim]."""
+        return x.unflatten(0, (len(self.mask), -1)).transpose(1, 2)
 
 
 class Ensemble:

@@ -59,13 +59,21 @@ def search(
         totals[ended] = -inf
 
         # Log-probabilities only fall, so this is the most that a live hypothesis can still score.
-        hopeful = (totals.amax(-1) / limits**penalty > best[:, -1]).nonzero()[:, 0]
+        hopeful = _closing_ranks(totals.amax(-1) / limits**penalty > best[:, -1])
         sentences, places, best, totals, limits, parents, tokens = (
             each[hopeful] for each in (sentences, places, best, totals, limits, parents, tokens)
         )
         ids = torch.cat([ids[parents.flatten()], tokens.view(-1, 1)], dim=1)
         decoder.select(parents.flatten(), hopeful)
     return [sorted(each, key=lambda one: -one.score)[: options.n_best] or [Hypothesis([], -inf)] for each in found]
+
+
+def _closing_ranks(staying: Tensor) -> Tensor:
+    """The rows that stay, with the last of them moved into the gaps, so that most keep their place."""
+    rows = staying.nonzero()[:, 0]
+    order = torch.arange(len(rows), device=rows.device)
+    order[~staying[: len(rows)]] = rows[rows >= len(rows)]
+    return order
 
 
 def _forbid(log_probs: Tensor, length: int, must_end: Tensor) -> None:

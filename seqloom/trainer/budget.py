@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from statistics import median
 from time import monotonic
 
 from seqloom.config import RunConfig
@@ -13,7 +12,7 @@ from seqloom.trainer.schedule import with_steps
 from seqloom.trainer.start import Start
 
 _TRIAL_SHARE, _MOST_TRIAL_SECONDS, _LEAST_TRIALS = 0.03, 60, 4
-_EXIT_SECONDS, _WANDB_SECONDS = 0.5, 3  # to start the client, draw its picture and close it
+_EXIT_SECONDS, _WANDB_SECONDS = 0.5, 2  # to start the client, draw its picture and close it
 _SAVED_PARAMETERS_PER_SECOND = 10**7
 
 
@@ -33,7 +32,8 @@ def fit_to_budget(engine: Engine, start: Start, began: float, beat: Callable[[],
             if stop:
                 break
     validation = start.validation.expected_seconds(engine.whole_model(), ranks) * (2 if train.ema else 1)
-    each = median(times[len(times) // 2 :]) + validation / train.eval_every
+    # Early updates also build kernels and touch new memory, so the quicker ones tell of the rest.
+    each = sorted(times)[len(times) // 4] + validation / train.eval_every
     closing_seconds = _EXIT_SECONDS + _WANDB_SECONDS * (asked_mode(config) != "disabled")
     closing_seconds += engine.parameters / _SAVED_PARAMETERS_PER_SECOND
     left = budget - (monotonic() - began) - validation * (1 + (train.average > 1)) - closing_seconds

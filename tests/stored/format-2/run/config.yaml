@@ -1,0 +1,92 @@
+out: run
+seed: 1
+data:
+  train:
+    name: null
+    prefix: <2zh>
+    weight: null
+    source: text.en
+    target: text.zh
+    encoding: utf-8
+  valid:
+    name: null
+    prefix: <2zh>
+    weight: null
+    source: text.en
+    target: text.zh
+    encoding: utf-8
+  temperature: null
+  stream: true
+  cache: null
+  vocab_size: 320
+  vocabulary: separate
+  tokenizer: null
+  symbols: []
+  subword_sampling: 0.1
+  max_length: 256
+  max_ratio: 5.0
+  deduplicate: false
+model:
+  d_model: 8
+  heads: 2
+  d_ff: 16
+  encoder_layers: 1
+  decoder_layers: 1
+  norm: pre
+  norm_type: layer
+  positions: sinusoidal
+  activation: relu
+  bias: true
+  tie_embeddings: true
+  dropout: 0.0
+  embedding_dropout: null
+  attention_dropout: 0.0
+  ff_dropout: 0.0
+train:
+  steps: 60
+  minutes: null
+  batch_tokens: 40
+  optimizer: muon
+  betas:
+  - 0.9
+  - 0.98
+  eps: 1.0e-09
+  weight_decay: 0.0
+  schedule: noam
+  lr: 0.05
+  lr_factor: null
+  muon_scale: 1.0
+  warmup: 10
+  cooldown: 0.0
+  clip: 1.0
+  label_smoothing: 0.1
+  dropout_epochs: 0.0
+  log_every: 30
+  eval_every: 100
+  save_every: 100
+  keep_checkpoints: 3
+  best_by: loss
+  patience: null
+  average: 1
+  ema: 0.5
+  from: null
+hardware:
+  strategy: ddp
+  precision: fp32
+  micro_tokens: 739328
+  compile: false
+  deterministic: false
+  offload_optimizer: false
+  offload_parameters: false
+  checkpoint_activations: false
+  deepspeed_config: null
+  memory_gb: null
+  hang_minutes: 20.0
+wandb:
+  mode: disabled
+  project: null
+  entity: null
+  name: null
+  samples: true
+  weights: true
+  artifact_minutes: 60.0
