@@ -118,14 +118,16 @@ def quality(seed):
         result = eole.train(job, folder, 1, seed=seed, report_every=100, **eole.RECIPES[ARGUMENTS.recipe])
         (folder / "seconds").write_text(str(result.seconds))
     budget = f"train.minutes={ARGUMENTS.minutes}"
-    seconds = ours.train(
-        "small", work / f"ours-{seed}", 1, *text.overrides(cached=False), f"seed={seed}", budget
-    ).seconds
+    seconds = ours.train("small", work / f"ours-{seed}", 1, *text.files(), f"seed={seed}", budget).seconds
     theirs, row = float((folder / "seconds").read_text()), {}
     for system, model, taken in ((eole, folder / "model", theirs), (ours, work / f"ours-{seed}", seconds)):
         scores = [bleu(text, split, system.translate(text, model, split, 1)[0]) for split in ("valid", "test")]
         row[f"{system.NAME}: s, val, test2016"] = "{:,.0f}, {:.1f}, {:.1f}".format(taken, *scores)
-    keep("Time to quality on Multi30k, beam 5", f"seed {seed}, {budget}", row | {"Sooner": f"{theirs / seconds:.1f}x"})
+    keep(
+        "Time to quality on Multi30k, beam 5",
+        f"seed {seed}; {ARGUMENTS.recipe}; {budget}",
+        row | {"Sooner": f"{theirs / seconds:.1f}x"},
+    )
 
 
 def decoding(threads):
@@ -218,7 +220,7 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--minutes", type=float, default=2.5, help="seqloom's budget in `quality`")
+    parser.add_argument("--minutes", type=float, default=2.2, help="seqloom's budget in `quality`")
     parser.add_argument("--recipe", choices=eole.RECIPES, default="cosine", help="Eole's in `quality`")
     ARGUMENTS = parser.parse_args()
     ARGUMENTS.work.mkdir(parents=True, exist_ok=True)

@@ -40,18 +40,12 @@ class Corpus:
                 cut = self.tokenizer.encode(list(read_lines(path)), eos=False)
                 write_lines(self.cut(split, side), (" ".join(self.tokenizer.pieces(ids)) for ids in cut))
 
-    def overrides(self, cached=True):
-        named = [
-            (split, side, path)
-            for split in ("train", "valid")
-            for side, path in zip(("source", "target"), self.sides[split], strict=True)
-        ]
-        cache = [f"data.cache={self.folder / 'cache'}"] * cached
-        return [
-            *(f"data.{split}.{side}={path}" for split, side, path in named),
-            f"data.vocab_size={self.vocab_size}",
-            *cache,
-        ]
+    def files(self):
+        splits = {split: zip(("source", "target"), self.sides[split], strict=True) for split in ("train", "valid")}
+        return [f"data.{split}.{side}={path}" for split, sides in splits.items() for side, path in sides]
+
+    def overrides(self):
+        return [*self.files(), f"data.vocab_size={self.vocab_size}", f"data.cache={self.folder / 'cache'}"]
 
     def cut(self, split, side):
         return self.folder / f"{split}.{side}"

@@ -35,3 +35,7 @@ def dropout_share(config: RunConfig, epoch: float) -> float:
     """
     ramp = config.train.dropout_epochs
     return min(1.0, int(_DROPOUT_STAIRS * epoch / ramp) / _DROPOUT_STAIRS) if ramp else 1.0
+
+
+def first_dropout_epoch(config: RunConfig) -> float:
+    return config.train.dropout_epochs / _DROPOUT_STAIRS
