@@ -82,7 +82,7 @@ def throughput(name, threads):
     speeds, starts = ({system.NAME: [] for system in systems} for _ in range(2))
     for _ in range(ARGUMENTS.repeats):
         for system in systems:
-            _, updates = system.updates(job, scratch(system), threads, tuned=True)
+            _, updates = system.updates(job, scratch(name, system), threads, tuned=True)
             tokens = sum(count for _, count in updates[job.warm :])
             speeds[system.NAME].append(tokens / (updates[-1][0] - updates[job.warm - 1][0]))
             starts[system.NAME].append(updates[0][0])
@@ -93,7 +93,9 @@ def throughput(name, threads):
                 file=sys.stderr,
             )
             if system is ours:
-                share = median(json.loads(row)["speed/mfu"] for row in read_lines(scratch(ours) / "metrics.jsonl"))
+                share = median(
+                    json.loads(row)["speed/mfu"] for row in read_lines(scratch(name, ours) / "metrics.jsonl")
+                )
     label = f"{name}, {threads} thread{'s' * (threads > 1)}"
     keep(
         "Real target tokens per second", label, compared(speeds, "{:,.0f}", max) | {"Share of the peak": f"{share:.0%}"}
@@ -105,7 +107,8 @@ def throughput(name, threads):
 def memory(name, threads):
     job = job_of(name)
     peaks = {
-        each.NAME: [each.updates(job, scratch(each), threads, False)[0].peak_mb] for each in (ours, eole, hugging_face)
+        each.NAME: [each.updates(job, scratch(name, each), threads, False)[0].peak_mb]
+        for each in (ours, eole, hugging_face)
     }
     keep("Peak resident memory as installed, MB", name, compared(peaks, "{:,.0f}", min))
 
@@ -172,8 +175,8 @@ def bleu(text, split, lines):
     return Scorer(list(read_lines(text.sides[split][1]))).bleu(lines)
 
 
-def scratch(system):
-    return ARGUMENTS.work / f"scratch-{system.NAME}"
+def scratch(name, system):
+    return ARGUMENTS.work / f"scratch-{name}-{system.NAME}"
 
 
 def compared(values, form, best):

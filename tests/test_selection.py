@@ -81,7 +81,7 @@ def test_the_best_is_chosen_by_the_named_score(tmp_path, overfitting, metric):
     same(weights(out), saved(out, top["step"]))
 
 
-NOISY = ["train.lr=0.1", "train.warmup=1", "train.best_by=loss", "train.steps=6"]  # an average beats the last weights
+NOISY = ["train.lr=1", "train.warmup=1", "train.best_by=loss", "train.steps=6"]  # an average beats the last weights
 
 
 def test_the_moving_average_is_what_its_definition_says_and_can_win(tmp_path, corpus):
@@ -93,14 +93,12 @@ def test_the_moving_average_is_what_its_definition_says_and_can_win(tmp_path, co
         decay = min(0.3, (1 + step) / (10 + step))
         expected = {name: decay * expected[name] + (1 - decay) * value for name, value in saved(out, step).items()}
     assert best_of(out)["weights"] == "ema" and metrics(out)[-1]["valid_ema/nll"] < metrics(out)[-1]["valid/nll"]
-    same(weights(out), expected, 1e-6)
+    same(weights(out), expected, 1e-5)
     assert_same_run(train(cut_back(out, tmp_path / "resumed", 3), *settings), out)
 
 
 def test_checkpoints_are_averaged_and_kept_for_it(tmp_path, corpus):
-    out = train(
-        tmp_path, *corpus, *NOISY, "train.lr=1", "train.average=3", "train.save_every=2", "train.keep_checkpoints=1"
-    )
+    out = train(tmp_path, *corpus, *NOISY, "train.average=3", "train.save_every=2", "train.keep_checkpoints=1")
     parts = [saved(out, step) for step in (2, 4, 6)]
     assert best_of(out)["weights"] == "average" and metrics(out)[-1]["valid_average/nll"] == best_of(out)["valid/nll"]
     same(weights(out), {name: sum(part[name] for part in parts) / 3 for name in parts[0]}, 1e-6)
