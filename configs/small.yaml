@@ -2,7 +2,7 @@
 data: {vocab_size: 4000}
 model:
   d_model: 192
-  heads: 3
+  heads: 4
   d_ff: 512
   encoder_layers: 3
   decoder_layers: 2
