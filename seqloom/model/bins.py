@@ -39,7 +39,7 @@ class Grid:
         lengths, self.heads = packed.lengths, heads
         tokens = np.arange(lengths.sum())
         places = np.repeat(first_places - (np.cumsum(lengths) - lengths), lengths) + tokens
-        token_at, sentence_at = np.zeros(sum(widths), np.int64), np.full(sum(widths), -1, np.int32)
+        token_at, sentence_at = np.zeros(sum(widths), np.int64), np.full(sum(widths), -1, np.int64)
         token_at[places], sentence_at[places] = tokens, np.repeat(np.arange(len(lengths)), lengths)
 
         self.sentences: list[Ints] = []  # for each width, [bins, width]: whose token is there, or -1
