@@ -29,6 +29,7 @@ THROUGHPUT = {
     "long": ("paragraphs", SMALL, 4, 6),
 }
 SPLITS = {"train": "train", "valid": "val", "test": "test2016"}
+QUALITY = ["multi30k-de", "multi30k-fr", "tatoeba"]  # only the first was tuned on
 EOLE_UPDATES = 1400
 
 
@@ -55,8 +56,9 @@ def corpus(name):
         text = multi30k(name[-2:])
     elif name == "tatoeba":
         rows = [line.split("\t") for line in read_lines(data / "tatoeba-zh-en/cmn.txt")]
-        text = {"train": [[row[1] for row in rows], [row[0] for row in rows]]}
-        text["valid"] = [list(read_lines(data / f"tatoeba-zh-en/test.{side}")) for side in ("zh", "en")]
+        parts = {"train": [row for number, row in enumerate(rows) if number % 25], "valid": rows[::25]}
+        text = {split: [[row[1] for row in part], [row[0] for row in part]] for split, part in parts.items()}
+        text["test"] = [list(read_lines(data / f"tatoeba-zh-en/test.{side}")) for side in ("zh", "en")]
     elif name == "captions":  # single ones and pairs of them, which are as long as news sentences
         text = multi30k("de")
         text["train"] = [one + two for one, two in zip(text["train"], joined(text["train"], 2), strict=True)]
@@ -113,9 +115,9 @@ def memory(name, threads):
     keep("Peak resident memory as installed, MB", name, compared(peaks, "{:,.0f}", min))
 
 
-def quality(seed):
+def quality(name, seed):
     """On one core. Eole's run is kept, so trying another --minutes is quick."""
-    text, work = corpus("multi30k-de"), ARGUMENTS.work
+    text, work = corpus(name), ARGUMENTS.work / name
     folder, job = work / f"eole-{ARGUMENTS.recipe}-{seed}", Job(text, *SMALL, 4096, 0, EOLE_UPDATES)
     if not (folder / "seconds").exists():
         result = eole.train(job, folder, 1, seed=seed, report_every=100, **eole.RECIPES[ARGUMENTS.recipe])
@@ -125,10 +127,10 @@ def quality(seed):
     theirs, row = float((folder / "seconds").read_text()), {}
     for system, model, taken in ((eole, folder / "model", theirs), (ours, work / f"ours-{seed}", seconds)):
         scores = [bleu(text, split, system.translate(text, model, split, 1)[0]) for split in ("valid", "test")]
-        row[f"{system.NAME}: s, val, test2016"] = "{:,.0f}, {:.1f}, {:.1f}".format(taken, *scores)
+        row[f"{system.NAME}: s, valid, test"] = "{:,.0f}, {:.1f}, {:.1f}".format(taken, *scores)
     keep(
-        "Time to quality on Multi30k, beam 5",
-        f"seed {seed}; {ARGUMENTS.recipe}; {budget}",
+        "Time to quality, beam 5",
+        f"{name}, seed {seed}; {ARGUMENTS.recipe}; {budget}",
         row | {"Sooner": f"{theirs / seconds:.1f}x"},
     )
 
@@ -209,7 +211,7 @@ def parts():
         for name in THROUGHPUT
     }
     each["memory"] = [partial(memory, name, threads[-1]) for name in ("small", "base")] * (not CUDA)
-    each["quality"] = [partial(quality, seed) for seed in ARGUMENTS.seeds]
+    each["quality"] = [partial(quality, name, seed) for name in ARGUMENTS.corpora for seed in ARGUMENTS.seeds]
     return each | {"decoding": [partial(decoding, threads[-1])], "start": [start], "tables": []}
 
 
@@ -223,6 +225,7 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--corpora", nargs="+", choices=QUALITY, default=QUALITY, help="those of `quality`")
     parser.add_argument("--minutes", type=float, default=2.2, help="seqloom's budget in `quality`")
     parser.add_argument("--recipe", choices=eole.RECIPES, default="cosine", help="Eole's in `quality`")
     ARGUMENTS = parser.parse_args()

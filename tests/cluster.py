@@ -11,6 +11,9 @@ import psutil
 
 AVAILABLE = os.geteuid() == 0 and all(map(shutil.which, ["slurmctld", "munged", "ip", "unshare", "nsenter"]))
 
+# On its way to one of these a job passes through many brief states, such as SIGNALING.
+ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY"}
+
 CONFIG = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -100,7 +103,7 @@ class Cluster:
             if fields["JobState"] == "PENDING" and fields["Reason"] == "BeginTime":
                 time.sleep(2)  # a node refuses a job in the second in which it revoked the job's credential
                 self.run("scontrol", "update", f"JobId={job}", "StartTime=now")
-            over = fields["JobState"] not in ("PENDING", "RUNNING", "COMPLETING")
+            over = fields["JobState"] in ENDED
             return (over or (fields["JobState"], fields["Restarts"]) == ("RUNNING", str(restarts))) and fields
 
         return wait_for(there, 600)
