@@ -12,11 +12,11 @@ from pathlib import Path
 from statistics import median
 
 from peers import eole, hugging_face, ours
-from peers.common import CUDA, Corpus, Job, run, write_lines
+from peers.common import CUDA, Corpus, Job, run, speed_of, spread, write_lines
 
 import seqloom
 from seqloom.data.text import read_lines
-from seqloom.inference.metrics import Scorer
+from seqloom.inference.metrics import Bleu
 
 SMALL, BASE = (256, 4, 1024, 3), (512, 8, 2048, 6)
 # The corpus, the model, and the updates that are not timed and that are. Only the first two were tuned on.
@@ -86,7 +86,7 @@ def throughput(name, threads):
         for system in systems:
             _, updates = system.updates(job, scratch(name, system), threads, tuned=True)
             tokens = sum(count for _, count in updates[job.warm :])
-            speeds[system.NAME].append(tokens / (updates[-1][0] - updates[job.warm - 1][0]))
+            speeds[system.NAME].append(speed_of(updates, job.warm))
             starts[system.NAME].append(updates[0][0])
             print(
                 name,
@@ -125,9 +125,13 @@ def quality(name, seed):
     budget = f"train.minutes={ARGUMENTS.minutes}"
     seconds = ours.train("small", work / f"ours-{seed}", 1, *text.files(), f"seed={seed}", budget).seconds
     theirs, row = float((folder / "seconds").read_text()), {}
-    for system, model, taken in ((eole, folder / "model", theirs), (ours, work / f"ours-{seed}", seconds)):
-        scores = [bleu(text, split, system.translate(text, model, split, 1)[0]) for split in ("valid", "test")]
-        row[f"{system.NAME}: s, valid, test"] = "{:,.0f}, {:.1f}, {:.1f}".format(taken, *scores)
+    systems = {
+        eole.NAME: (theirs, partial(eole.translate, text, folder / "model")),
+        ours.NAME: (seconds, on_text(text, ours.translate, work / f"ours-{seed}")),
+    }
+    for system, (taken, translate) in systems.items():
+        scores = [bleu(text, split, translate(split, 1)[0]) for split in ("valid", "test")]
+        row[f"{system}: s, valid, test"] = "{:,.0f}, {:.1f}, {:.1f}".format(taken, *scores)
     keep(
         "Time to quality, beam 5",
         f"{name}, seed {seed}; {ARGUMENTS.recipe}; {budget}",
@@ -144,14 +148,15 @@ def decoding(threads):
             "base", folder, threads, *ours.settings(job), "model.dropout=0", *(f"train.{each}" for each in recipe)
         )
     model = seqloom.load(folder, "cpu").model
-    converted = hugging_face.take_weights(model, job, work / "decoder-transformers")
+    for form in ("hf", "ctranslate2"):
+        seqloom.export(folder, work / f"decoder-{form}", form, force=True)
     systems = {
-        ours.NAME: partial(ours.translate, text, folder),
+        ours.NAME: on_text(text, ours.translate, folder),
         eole.NAME: partial(
             eole.translate, text, eole.take_weights(model, job, work / "decoder-eole"), source_end=" </s>"
         ),
-        "generate": partial(hugging_face.translate, text, converted),
-        "CTranslate2": partial(hugging_face.translate, text, converted, task="ctranslate2"),
+        "generate": on_text(text, hugging_face.translate, work, work / "decoder-hf"),
+        "CTranslate2": on_text(text, hugging_face.translate, work, work / "decoder-ctranslate2"),
     }
     for split, label in (("test", "1,000 captions"), ("long", "500 pairs of captions")):
         runs = [
@@ -173,8 +178,12 @@ def start():
     keep("Start-up", "`seqloom --help`", {"Seconds": f"{median(seconds):.2f}"})
 
 
+def on_text(text, translate, *arguments):
+    return lambda split, threads: translate(*arguments, text.sides[split][0], threads)
+
+
 def bleu(text, split, lines):
-    return Scorer(list(read_lines(text.sides[split][1]))).bleu(lines)
+    return Bleu(list(read_lines(text.sides[split][1]))).bleu(lines)
 
 
 def scratch(name, system):
@@ -185,10 +194,6 @@ def compared(values, form, best):
     """Each system's median, and ours over the best peer's in each repeat."""
     ratios = [mine / best(peers) for mine, *peers in zip(*values.values(), strict=True)]
     return {name: form.format(median(each)) for name, each in values.items()} | {"Ours / best peer": spread(ratios)}
-
-
-def spread(ratios):
-    return f"{median(ratios):.2f}x" + f" ({min(ratios):.2f} to {max(ratios):.2f})" * (len(ratios) > 1)
 
 
 def results():

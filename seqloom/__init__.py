@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from seqloom.errors import SeqloomError
 
 if TYPE_CHECKING:
     from seqloom.config import ConfigSource
-    from seqloom.inference.translator import Translator
 
-__all__ = ["SeqloomError", "load", "train"]
+__all__ = ["SeqloomError", "export", "load", "train"]
 
 
 def train(config: ConfigSource, *overrides: str) -> Path:
@@ -36,14 +35,21 @@ def train(config: ConfigSource, *overrides: str) -> Path:
     return settings.out
 
 
-def load(path: str | Path | Sequence[str | Path], device: str | None = None) -> Translator:
-    """Open a run folder, a checkpoint, a model folder or a W&B artifact, on the GPU if there is one.
+def load(path: str | Path | Sequence[str | Path], device: str | None = None, task: str | None = None) -> Any:
+    """Open a run folder, a checkpoint, a model folder, a W&B artifact or a Hugging Face model, on the GPU if any.
 
-    A list of them is an ensemble.
+    It gives a `Translator`, or the `Predictor` of another task. With `task`, any other is refused. A list of
+    translators is an ensemble.
     """
-    from seqloom.inference.folder import load_ensemble
-    from seqloom.tracking.artifacts import download, is_artifact
+    from seqloom import loading
 
-    names = [path] if isinstance(path, str | Path) else path
-    folders = [download(str(name), Path("artifacts").absolute()) if is_artifact(name) else Path(name) for name in names]
-    return load_ensemble(folders, device)
+    return loading.load([path] if isinstance(path, str | Path) else path, device, task)
+
+
+def export(
+    model: str | Path, folder: str | Path, format: str, quantization: str = "float32", force: bool = False
+) -> float:
+    """Write a translator for `hf` or `ctranslate2`. Returns how far its log-probabilities there are from ours."""
+    from seqloom.interop.export import export
+
+    return export(load(model, "cpu", "translate"), Path(folder).expanduser().absolute(), format, quantization, force)

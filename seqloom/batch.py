@@ -50,6 +50,7 @@ class Batch:
     source: Packed  # each sentence ends with EOS
     target: Packed  # the decoder's input: BOS, then the sentence
     labels: Tensor  # [target tokens]: the sentence, then EOS; PAD, which has no loss, on filler
+    features: Tensor | None = None  # [source tokens, width], where a token is more than an id, as a patch is
 
     @classmethod
     def of(cls, source: tuple[Ints, Ints], target: tuple[Ints, Ints], multiple: int = 0) -> Self:
@@ -71,7 +72,8 @@ class Batch:
         return cls.of(_end_to_end(sources), _end_to_end(targets), multiple)
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(self.source.to(device), self.target.to(device), _send(self.labels, device))
+        features = None if self.features is None else _send(self.features, device)
+        return type(self)(self.source.to(device), self.target.to(device), _send(self.labels, device), features)
 
 
 def _end_to_end(sentences: Sequence[Sequence[int]]) -> tuple[Ints, Ints]:

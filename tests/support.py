@@ -17,9 +17,12 @@ from safetensors.torch import load_file
 import seqloom
 from seqloom.batch import EOS, UNK
 from seqloom.config import ModelConfig, load_config
+from seqloom.config.loading import presets
 from seqloom.data.prepare import prepare
+from seqloom.data.report import report
 from seqloom.data.survey import survey
 from seqloom.model.transformer import Transformer
+from seqloom.trainer.trial import Trial
 
 ROOT = Path(__file__).parents[1]
 VOCAB = 50
@@ -30,14 +33,16 @@ LAYOUTS = {
     "default": {},
     "post-norm": {"norm": "post", "positions": "learned", "activation": "geglu", "tie_embeddings": False},
     "rotary": ROTARY,
+    "relative": {"positions": "relative", "d_head": 16, "output_bias": True, "predict_pad": False},
 }
+TRANSLATION_PRESETS = [name for name in presets() if name != "finetune" and load_config(name).task == "translate"]
 
 
-def random_model(vocab=VOCAB, seed=0, **options):
+def random_model(vocab=VOCAB, seed=0, source_vocab=None, max_length=64, **options):
     """Every parameter is random, so that no zero bias or unit gain can hide a fault."""
     shape = {"d_model": 32, "heads": 4, "d_ff": 48, "encoder_layers": 2, "decoder_layers": 2, "dropout": 0}
     torch.manual_seed(seed)
-    model = Transformer(ModelConfig(**shape | options), vocab, max_length=64)
+    model = Transformer(ModelConfig(**shape | options), vocab, max_length, source_vocab_size=source_vocab)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
@@ -66,6 +71,11 @@ def prepared(folder, data, *overrides):
     """`data` holds the keys of that section."""
     config = load_config({"preset": "tiny", "out": folder, "data": data}, overrides)
     return prepare(survey(config.data, config.cache), config.data, config.cache)
+
+
+def report_on(config):
+    trial, surveyed = Trial.of(config)
+    return report(trial.config, surveyed, trial.prepared)
 
 
 def texts_of(pairs, vocabulary):
@@ -106,6 +116,17 @@ def accelerate(ranks, *flags):
 def torchrun(ranks, *program):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}"]
     return [*launcher, f"--nproc-per-node={ranks}", *map(str, program or ["-m", "seqloom"])]
+
+
+def launch_many(ranks, runs):
+    """Trains each list of arguments in turn, on ranks that start once."""
+    result = cli(json.dumps(runs), command=torchrun(ranks, ROOT / "tests/train_many.py"))
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+
+
+def train_many(ranks, runs):
+    """`runs` maps each `out` to its overrides."""
+    launch_many(ranks, [train_arguments(out, *overrides) for out, overrides in runs.items()])
 
 
 @contextmanager

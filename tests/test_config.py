@@ -2,11 +2,10 @@ import re
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import ROOT, TRANSLATION_PRESETS
 
 from seqloom import SeqloomError
 from seqloom.config import RunConfig, dump_config, load_config
-from seqloom.config.loading import presets
 
 
 def from_text(tmp_path, text, *overrides):
@@ -58,7 +57,7 @@ def test_an_override_reaches_one_corpus_of_a_list_or_replaces_them_all(tmp_path)
     assert from_text(tmp_path, text, "data.train.source=x", "data.train.target=y").data.train.source.name == "x"
 
 
-@pytest.mark.parametrize("preset", presets())
+@pytest.mark.parametrize("preset", TRANSLATION_PRESETS)
 def test_a_dumped_config_loads_back(tmp_path, preset):
     config = load_config(preset, ["wandb.name='null'", "train.from=x"])
     assert from_text(tmp_path, dump_config(config)) == config == load_config(config)

@@ -1,11 +1,10 @@
 import pytest
 import torch
-from support import LAYOUTS, gradients, random_model, random_sentences, train
+from support import LAYOUTS, TRANSLATION_PRESETS, gradients, random_model, random_sentences, train
 
 from seqloom import SeqloomError
 from seqloom.batch import Batch
 from seqloom.config import load_config
-from seqloom.config.loading import presets
 from seqloom.model.transformer import Transformer
 from seqloom.trainer.engine import hardware
 from seqloom.trainer.engine.hardware import choose
@@ -41,7 +40,7 @@ def test_what_cannot_work_is_refused(gigabytes, overrides, message):
         chosen(gigabytes, *overrides)
 
 
-@pytest.mark.parametrize("preset", presets())
+@pytest.mark.parametrize("preset", TRANSLATION_PRESETS)
 def test_parameters_are_counted_without_building_the_model(preset):
     config = load_config(preset)
     with torch.device("meta"):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.func import functional_call
 from torch.nn.utils.rnn import pad_sequence
 
-from seqloom.batch import BOS, PAD, Batch
+from seqloom.batch import BOS, PAD, Batch, Packed
 from seqloom.model import loss as loss_module
 from seqloom.model.attention import BinnedAttention, FlashAttention
 from seqloom.model.pointwise import Dropout, RMSNorm
@@ -183,6 +183,29 @@ def test_plain_attention_equals_sdpa_on_each_sentence(causal, dtype, monkeypatch
         found = BinnedAttention(*sides, 2, causal, 0)(*inputs).double()
         torch.testing.assert_close(found, expected, **tolerance)
         torch.testing.assert_close(torch.autograd.grad(found, inputs, direction), wanted, **tolerance)
+
+
+@pytest.mark.parametrize("widest", [512, 0], ids=["plain", "sdpa"])
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_attention_with_a_relative_bias_has_the_right_gradient(widest, dropout, monkeypatch):
+    monkeypatch.setattr("seqloom.model.attention._WIDEST_PLAIN_BIN", widest)
+    side = Packed.from_lists([[5] * length for length in (3, 1, 34)])
+
+    def attended(query, key, value, table):
+        torch.manual_seed(0)
+        return BinnedAttention(side, side, 2, True, dropout, lambda offsets: table[:, offsets % 7])(query, key, value)
+
+    inputs = [torch.randn(shape).double().requires_grad_() for shape in (*[(38, 2, 4)] * 3, (2, 7))]
+    assert torch.autograd.gradcheck(attended, inputs, fast_mode=True)
+
+
+def test_the_loss_with_a_bias_and_without_the_pad_class_equals_cross_entropy():
+    torch.manual_seed(0)
+    states, weight, bias = inputs = [torch.randn(shape).double().requires_grad_() for shape in ((99, 8), (9, 8), (9,))]
+    labels = torch.randint(9, (99,))
+    ours = loss_module.smoothed_cross_entropy(states, weight, labels, 0.1, bias, first=1).total
+    plain = F.cross_entropy(F.linear(*inputs)[:, 1:], labels - 1, ignore_index=-1, reduction="sum", label_smoothing=0.1)
+    torch.testing.assert_close(*((each, torch.autograd.grad(each, inputs)) for each in (ours, plain)))
 
 
 def test_rms_norm_equals_torchs():

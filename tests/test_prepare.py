@@ -7,13 +7,12 @@ import subprocess
 from random import Random
 
 import pytest
-from support import SEQLOOM, cli, files, prepared, snapshot, texts_of, write_corpus
+from support import SEQLOOM, cli, files, prepared, report_on, snapshot, texts_of, write_corpus
 
 from seqloom import SeqloomError
 from seqloom.config import load_config
 from seqloom.data import duplicates, prepare, survey
 from seqloom.data.encode import Encoder
-from seqloom.data.report import report
 from seqloom.data.sources import corpus as sources
 
 
@@ -22,7 +21,7 @@ def corpus_of(folder, pairs, stem="text"):
 
 
 def reported(folder, pairs, *overrides):
-    return report(
+    return report_on(
         load_config({"preset": "tiny", "out": folder, "data": {"train": corpus_of(folder, pairs)}}, overrides)
     )
 

@@ -23,7 +23,7 @@ def no_grad():
 
 def uncached_next(model, source, prefix):
     states = model.states(Batch.from_lists([source], [[*prefix, EOS]]))
-    return (states[-1] @ model.output_weight.T).log_softmax(-1)
+    return model.logits(states)[-1].log_softmax(-1)
 
 
 def search(model, sources, limits, beam, length_penalty=1.0):

@@ -16,7 +16,7 @@ from support import (
     metrics,
     torchrun,
     train,
-    train_arguments,
+    train_many,
     write_corpus,
 )
 
@@ -29,13 +29,6 @@ RECIPES = {
         "model={positions: rotary, norm: sandwich, norm_type: rms, activation: swiglu, tie_embeddings: false}",
     ],
 }  # fmt: skip
-
-
-def train_many(ranks, runs):
-    """`runs` maps each `out` to its overrides."""
-    arguments = json.dumps([train_arguments(out, *overrides) for out, overrides in runs.items()])
-    result = cli(arguments, command=torchrun(ranks, ROOT / "tests/train_many.py"))
-    assert (result.returncode, result.stdout) == (0, ""), result.stderr
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import pytest
 import sentencepiece
 
 from seqloom.batch import EOS
-from seqloom.data.encode import ids_of
+from seqloom.data.reader import ids_of
 from seqloom.data.tokenizer import Tokenizer
 
 AWKWARD = [
@@ -43,7 +43,7 @@ def test_word_by_word_gives_the_pieces_of_whole_lines():
     lines = list(awkward_lines(3000))
     tokenizer = Tokenizer.train(lines[:1500], 2000, ["<a,b>"])
     assert tokenizer.word_by_word
-    assert ids_of(pa.array(lines), tokenizer).to_pylist() == tokenizer.encode(lines, eos=False)
+    assert ids_of(pa.array(lines), tokenizer).to_pylist() == tokenizer.encode(lines)
 
 
 @pytest.mark.parametrize(
@@ -83,5 +83,5 @@ def test_a_model_from_elsewhere_cuts_text_as_it_did_there(tmp_path, pairs, optio
     assert (special.pad_id(), special.bos_id(), special.eos_id(), special.unk_id()) == (0, 1, 2, 3)
     lines += ["<s> ten，😀"]
     for line, ids in zip(lines, ids_of(pa.array(lines), ours).to_pylist(), strict=True):
-        assert ours.pieces(ids) == theirs.id_to_piece(theirs.encode(line))
+        assert ours.pieces(ids[:-1]) == theirs.id_to_piece(theirs.encode(line))
         assert ours.decode(ids) == theirs.decode(theirs.encode(line))

@@ -10,7 +10,7 @@ from support import SEQLOOM, cli, train, write_corpus
 
 import seqloom
 from seqloom import SeqloomError
-from seqloom.inference.metrics import Scorer
+from seqloom.inference.metrics import Bleu
 from seqloom.inference.segments import join_parts, split_line
 
 
@@ -100,7 +100,7 @@ def test_evaluate_equals_the_sacrebleu_command(trained, translator, pairs, tmp_p
     ],
 )
 def test_bleu_takes_the_tokenizer_for_the_script(reference, tokenizer):
-    assert f"tok:{tokenizer}" in Scorer([reference]).signature
+    assert f"tok:{tokenizer}" in Bleu([reference]).signature
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.model", "config.json"])
@@ -149,7 +149,7 @@ def test_a_sample_depends_on_the_seed_and_the_line_alone(translator, monkeypatch
     lines, options = ["ten cats", "March 3, 1987"] * 15, {"sample": True, "temperature": 2}
     first = translator.translate(lines, **options)
     assert len(set(first)) > 15 and first != translator.translate(lines, seed=2, **options)
-    monkeypatch.setattr("seqloom.inference.translator.CHUNK_LINES", 7)
+    monkeypatch.setattr("seqloom.inference.predictor.CHUNK_LINES", 7)
     assert translator.translate(lines, batch_tokens=1, **options) == first
     assert translator.translate(lines, top_k=1, **options) == translator.translate(lines, beam=1)
 

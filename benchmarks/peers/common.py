@@ -7,6 +7,7 @@ import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -117,17 +118,13 @@ def environment(work, name, *packages):
     return folder / "bin"
 
 
-def renamed(model, names):
-    state = {}
-    for name, value in model.state_dict().items():
-        for ours, theirs in names.items():
-            name = re.sub(ours, theirs, name)
-        state[name] = value
-    return state
+def speed_of(updates, warm):
+    """Tokens per second, after the first `warm` of these (second, tokens)."""
+    return sum(count for _, count in updates[warm:]) / (updates[-1][0] - updates[warm - 1][0])
 
 
-def position_table(model, length):
-    return model.encoder.positions(torch.zeros(length, model.config.d_model), torch.arange(length))[0]
+def spread(ratios):
+    return f"{median(ratios):.2f}x" + f" ({min(ratios):.2f} to {max(ratios):.2f})" * (len(ratios) > 1)
 
 
 def write_lines(path, lines):

@@ -4,12 +4,14 @@ import re
 import shutil
 from dataclasses import replace
 
+import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from peers.common import ALLOCATOR, CUDA, environment, position_table, renamed, run, write_lines
+from peers.common import ALLOCATOR, CUDA, environment, run, write_lines
 from seqloom.batch import BOS, EOS, PAD, UNK
 from seqloom.data.text import read_lines
+from seqloom.model.positions import sinusoids
 
 NAME = "Eole"
 REPORT = re.compile(r"Step +(\d+)/.* bsz: +\d+/ *(\d+)/")
@@ -103,13 +105,15 @@ def updates(job, folder, threads, tuned):
 def take_weights(model, job, folder):
     """A model folder that Eole wrote, with seqloom's weights and position table in place of its own."""
     train(replace(job, warm=0, timed=1), folder, 1, batch_size=256)
-    ours = renamed(model, NAMES)
+    ours = model.state_dict()
+    for pattern, replacement in NAMES.items():
+        ours = {re.sub(pattern, replacement, name): value for name, value in ours.items()}
     table = ours["embeddings.shared.weight"][[UNK, PAD, BOS, EOS, *range(4, model.vocab_size)]]
     for path in folder.glob("model/**/model.00.safetensors"):
         theirs = load_file(path)
         for name, value in theirs.items():
             if name.endswith(".pe"):
-                value[:, 0] = position_table(model, len(value))
+                value[:, 0] = sinusoids(torch.arange(len(value)), job.d_model)
             elif name.endswith(("embeddings.weight", "generator.weight")):
                 value[: len(table)] = table
             elif not name.endswith("layer_scalar"):

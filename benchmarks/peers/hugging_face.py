@@ -1,66 +1,58 @@
-"""transformers' Seq2SeqTrainer and `generate`, and CTranslate2, each through hugging_face_worker.py."""
+"""transformers' Trainer and `generate`, and CTranslate2, each through a worker in their own environment."""
 
 import json
 import re
 from pathlib import Path
 
-from safetensors.torch import save_file
+import numpy as np
+import torch
 
-from peers.common import ALLOCATOR, environment, position_table, renamed, run, write_lines
+from peers.common import ALLOCATOR, environment, run
+from seqloom.batch import BOS, EOS, PAD
 
 NAME = "Seq2SeqTrainer"
-WORKER = Path(__file__).with_name("hugging_face_worker.py")
-NAMES = {
-    "^": "model.",
-    r"\.(q|k|v)(uery|ey|alue)\.": r".\1_proj.",
-    r"\.output\.": ".out_proj.",
-    "self_attention": "self_attn",
-    "cross_attention": "encoder_attn",
-    "self_residual.input_norm": "self_attn_layer_norm",
-    "cross_residual.input_norm": "encoder_attn_layer_norm",
-    "feed_residual.input_norm": "final_layer_norm",
-    "feed_forward.up": "fc1",
-    "feed_forward.down": "fc2",
-    r"coder\.norm": "coder.layer_norm",
-    r"embeddings\.shared": "shared",
-}
 
 
-def work(task, corpus, folder, threads, until=None, tuned=True, **options):
-    python = environment(corpus.work, "transformers", "transformers", "accelerate", "ctranslate2") / "python"
-    write_lines(folder / "vocab", corpus.pieces)
+def work(folder, worker, *arguments, threads, until=None, tuned=True):
+    packages = "transformers", "accelerate", "ctranslate2", "sentencepiece"
+    python, script = environment(folder, "transformers", *packages) / "python", Path(__file__).with_name(worker)
     # -P, or the modules beside the worker could shadow the libraries.
-    return run([python, "-P", WORKER, task, folder, json.dumps(options)], threads, until, **ALLOCATOR if tuned else {})
+    return run([python, "-P", script, *arguments], threads, until, **ALLOCATOR if tuned else {})
 
 
-def shape(job):
-    sides = {"layers": job.layers, "attention_heads": job.heads, "ffn_dim": job.d_ff}
-    each = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sides.items()}
-    return {"vocab_size": len(job.corpus.pieces), "d_model": job.d_model, **each}
+def train(folder, steps, threads, tuned=True, **job):
+    """The run, and the second and the real target tokens of each update."""
+    (path := folder / "scratch-trainer" / "job.pt").parent.mkdir(parents=True, exist_ok=True)
+    torch.save({"bf16": True, "smoothing": 0.1} | job, path)
+    result = work(folder, "trainer_worker.py", path, threads=threads, until=f"^update {steps} ", tuned=tuned)
+    found = ((second, re.match(r"update \d+ (\d+)", line)) for second, line in result.lines)
+    return result, [(second, int(each[1])) for second, each in found if each]
+
+
+def id_lists(pairs):
+    ids = [part.tolist() for part in np.split(pairs.tokens.astype(int), np.cumsum(pairs.lengths)[:-1])]
+    return list(zip(ids[::2], ids[1::2], strict=True))
+
+
+def translation_job(pairs, batch_tokens, first=0):
+    """`first` is our id of its first token."""
+    examples = [
+        {"input_ids": a, "attention_mask": [1] * len(a), "decoder_input_ids": [BOS - first, *b[:-1]], "labels": b}
+        for a, b in (([each - first for each in side] for side in pair) for pair in id_lists(pairs))
+    ]
+    return {"examples": examples, "batch_size": round(batch_tokens / pairs.lengths[:, 1].mean())}
 
 
 def updates(job, folder, threads, tuned):
-    """The run, and the second and the real target tokens of each update."""
-    files = [str(job.corpus.cut("train", side)) for side in ("source", "target")]
-    options = {"shape": shape(job), "files": files, "batch_tokens": job.batch_tokens}
-    result = work("train", job.corpus, folder, threads, f"^update {job.steps} ", tuned, **options)
-    return result, [
-        (second, int(found[1])) for second, line in result.lines if (found := re.match(r"update \d+ (\d+)", line))
-    ]
+    sides = {"layers": job.layers, "attention_heads": job.heads, "ffn_dim": job.d_ff}
+    settings = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sides.items()}
+    settings |= {"vocab_size": len(job.corpus.pieces), "d_model": job.d_model, "activation_function": "relu"}
+    settings |= {"pad_token_id": PAD, "eos_token_id": EOS, "decoder_start_token_id": BOS, "scale_embedding": True}
+    settings |= {"dropout": 0.1, "activation_dropout": 0.1}
+    data = translation_job(job.corpus.prepared.store.pairs, job.batch_tokens)
+    return train(job.corpus.work, job.steps, threads, tuned, kind="MarianMTModel", settings=settings, **data)
 
 
-def take_weights(model, job, folder):
-    """As Pegasus, which is Marian with the norms first."""
-    folder.mkdir(parents=True, exist_ok=True)
-    tables = {f"model.{side}.embed_positions.weight": position_table(model, 1024) for side in ("encoder", "decoder")}
-    save_file(renamed(model, NAMES) | tables, folder / "ours.safetensors")
-    work("convert", job.corpus, folder, 1, shape=shape(job))
-    return folder
-
-
-def translate(corpus, model, split, threads, task="generate"):
-    """The translations and their seconds. `task` may be `ctranslate2`."""
-    lines, seconds = json.loads(
-        work(task, corpus, model, threads, source=str(corpus.cut(split, "source"))).lines[-1][1]
-    )
-    return corpus.join(lines), seconds
+def translate(folder, export, source, threads, beam=5):
+    """The translations and their seconds, tokenizing included, by the library that `export` is for."""
+    return json.loads(work(folder, "decoding_worker.py", export, source, beam, threads=threads).lines[-1][1])

@@ -14,7 +14,7 @@ from seqloom.data.text import read_lines
 from pathlib import Path
 translator, lines = seqloom.load(sys.argv[1]), list(read_lines(Path(sys.argv[2])))
 began = time.perf_counter()
-print(json.dumps([translator.translate(lines), time.perf_counter() - began]))
+print(json.dumps([translator.translate(lines, beam=int(sys.argv[3])), time.perf_counter() - began]))
 """
 
 
@@ -30,16 +30,19 @@ def settings(job):
     return [*job.corpus.overrides(), *keys, f"train.batch_tokens={job.batch_tokens}", "wandb.mode=disabled"]
 
 
-def updates(job, folder, threads, tuned):
-    """The run, and the second and the real target tokens of each update. It is the same `tuned` or not."""
-    same = "hardware.precision=bf16", "train.log_every=1"
-    result = train("base", folder, threads, *settings(job), *same, until=f"^step {job.steps}/")
-    seconds = [second for second, line in result.lines if re.match(r"step \d+/", line)]
+def timed(preset, folder, threads, overrides, steps):
+    """The run, and the second and the real target tokens of each update."""
+    result = train(preset, folder, threads, *overrides, "train.log_every=1", until=f"^step {steps}/")
+    seconds = [second for second, line in result.lines if re.match(r"step \d+/\d+  loss", line)]
     rows = (folder / "metrics.jsonl").read_text().splitlines()
     return result, [(second, json.loads(row)["train/tokens"]) for second, row in zip(seconds, rows, strict=False)]
 
 
-def translate(corpus, model, split, threads):
+def updates(job, folder, threads, tuned):
+    """It is the same `tuned` or not."""
+    return timed("base", folder, threads, [*settings(job), "hardware.precision=bf16"], job.steps)
+
+
+def translate(model, source, threads, beam=5):
     """The translations and their seconds, tokenizing included."""
-    result = run([sys.executable, "-c", TIMED_TRANSLATION, model, corpus.sides[split][0]], threads)
-    return json.loads(result.lines[-1][1])
+    return json.loads(run([sys.executable, "-c", TIMED_TRANSLATION, model, source, beam], threads).lines[-1][1])

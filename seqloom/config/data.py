@@ -54,18 +54,18 @@ class CorpusConfig(Section):
 
 
 class TextFiles(CorpusConfig):
-    source: Location
-    target: Location
+    source: Location | None = None
+    target: Location | None = None
     encoding: Encoding = "utf-8"
 
 
 class Columns(CorpusConfig):
-    source: Column
-    target: Column
+    source: Column | None = None
+    target: Column | None = None
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
-        if self.source == self.target:
+        if self.source == self.target is not None:
             raise ValueError(f"source and target are the same column, {self.source}")
         return self
 
@@ -91,6 +91,7 @@ def _corpus(value: Any) -> Any:
     """Chosen by its keys, because a union would report the errors of each of its members."""
     if isinstance(value, CorpusConfig):
         return value
+    value = {"path": value} if isinstance(value, str | Path) else value
     keys = value if isinstance(value, Mapping) else ()
     return (Dataset if "dataset" in keys else Table if "path" in keys else TextFiles).model_validate(value)
 
@@ -139,6 +140,13 @@ class DataConfig(Section):
         """`symbols`, and the tags among the prefixes' words. A plain word would be cut out of longer ones."""
         words = " ".join(self.prefixes).split()
         return list(dict.fromkeys([*self.symbols, *(word for word in words if re.fullmatch(r"[\W_].+[\W_]", word))]))
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """Those of the first training corpus, which a test set is likely to share."""
+        first = next(iter(listed(self.train)), None)
+        keys = {"source", "target", "header"} if isinstance(first, Columns) else set()
+        return first.model_dump(include=keys, exclude_none=True) if first else {}
 
     @property
     def tokenizer_files(self) -> list[Path]:

@@ -1,9 +1,12 @@
 """The kinds of value that settings have."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
+
+ARTIFACT = "wandb://"  # begins the name of a W&B artifact, where a folder could stand
 
 # Through float, so that `1e5` is a count too; a fraction is still refused.
 Count = Annotated[int, Field(gt=0), BeforeValidator(TypeAdapter(float).validate_python)]
@@ -13,3 +16,13 @@ Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolut
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def is_hub_name(name: object) -> bool:
+    """OWNER/NAME, with @REVISION or not. Under a folder that is here it is a path, so a slip stays on this machine."""
+    found = isinstance(name, str) and re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*(@\S+)?", name)
+    return bool(found and not Path(found[1]).exists())
+
+
+def model_name(name: str) -> str:
+    return name if name.startswith(ARTIFACT) or is_hub_name(name) else str(Path(name).expanduser().absolute())

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -17,10 +18,11 @@ ConfigSource = str | Path | Mapping[str, Any] | RunConfig
 S = TypeVar("S", bound=Section)
 
 _NULL = re.compile(r"^(?:~|null|)$")
+_FINE_TUNING = "finetune"
 # Two ways to say one thing: the later layer's way holds.
 _RIVALS = {"lr": "lr_factor", "lr_factor": "lr"}
 # What runs did before a key existed, where its default now does otherwise.
-_BEFORE_THE_KEY = {"data": {"max_ratio": None}}
+_BEFORE_THE_KEY = {"data": {"max_ratio": None}, "train": {"best_by": "bleu"}}
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -41,17 +43,20 @@ _TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", _NULL, ["~", "n", ""
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfig:
     if isinstance(source, RunConfig):
-        settings = source.as_dict()
+        own = source.as_dict()
     elif isinstance(source, Mapping):
-        settings = dict(source)
+        own = dict(source)
     else:
         path = Path(source).expanduser()
-        settings = {"out": f"runs/{path.stem}"} | _read(path if path.is_file() else _preset(str(source)))
-    preset = settings.pop("preset", None)
-    settings = _merge(_read(_preset(str(preset))) if preset else {}, settings)
-    for override in overrides:
-        settings = _merge(settings, _parse_override(override))
-    return check(RunConfig, settings)
+        own = {"out": f"runs/{path.stem}"} | (_read(path) if path.is_file() else {"preset": str(source)})
+    name, layers = own.pop("preset", None), [own, *map(_parse_override, overrides)]
+    preset = _read(_preset(str(name))) if name else {}
+    model = reduce(_merge, layers).get("model")
+    if isinstance(model, Mapping) and model.get("init"):
+        preset = _merge(preset | {"model": {}}, _read(_preset(_FINE_TUNING)))
+    elif name == _FINE_TUNING:
+        raise SeqloomError(f"{name} needs model.init: a run, or a Hugging Face model's name or folder")
+    return check(RunConfig, reduce(_merge, layers, preset))
 
 
 def check(kind: type[S], settings: Mapping[str, Any]) -> S:
@@ -101,12 +106,16 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
         raise SeqloomError(f"{origin} is not UTF-8 text: {error}") from None
 
 
+def parse_value(text: str, origin: str) -> Any:
+    """As typed, unless it is null or YAML in brackets."""
+    return _parse_yaml(text, origin) if _NULL.match(text) or text[0] + text[-1] in ("{}", "[]") else text
+
+
 def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise SeqloomError(f"'{override}' is not of the form key=value, such as train.steps=500")
-    is_yaml = _NULL.match(text) or text[0] + text[-1] in ("{}", "[]")
-    value: Any = _parse_yaml(text, override) if is_yaml else text
+    value = parse_value(text, override)
     for name in reversed(key.split(".")):
         value = {name: value}
     return value
@@ -116,6 +125,8 @@ def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
     merged = {key: value for key, value in base.items() if layer.get(_RIVALS.get(key, "")) is None}
     for key, value in layer.items():
         below = merged.get(key)
+        if key in ("train", "valid") and isinstance(below, str) and below != "synthetic":
+            below = {"path": below}
         if isinstance(value, Mapping) and isinstance(below, list):
             value = _merge_corpora(below, value)
         elif isinstance(value, Mapping):

@@ -3,44 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
-from seqloom.config.data import DataConfig
-from seqloom.config.kinds import Count, Fraction, Location, Section
-
-ARTIFACT = "wandb://"  # begins the name of a W&B artifact, where a folder could stand
-
-
-class ModelConfig(Section):
-    d_model: Count = 256
-    heads: Count = 4
-    d_ff: Count = 1024
-    encoder_layers: Count = 3
-    decoder_layers: Count = 3
-    norm: Literal["pre", "post", "sandwich"] = "pre"
-    norm_type: Literal["layer", "rms"] = "layer"
-    positions: Literal["sinusoidal", "learned", "rotary"] = "sinusoidal"
-    activation: Literal["relu", "gelu", "swiglu", "geglu"] = "relu"
-    bias: bool = True
-    tie_embeddings: bool = True
-    dropout: Fraction = 0.1
-    embedding_dropout: Fraction | None = None  # follows `dropout`
-    attention_dropout: Fraction = 0.0
-    ff_dropout: Fraction = 0.0
-
-    @property
-    def head_dim(self) -> int:
-        return self.d_model // self.heads
-
-    @model_validator(mode="after")
-    def _check_widths(self) -> Self:
-        if self.d_model % self.heads:
-            raise ValueError(f"heads ({self.heads}) must divide d_model ({self.d_model})")
-        if self.positions == "rotary" and self.head_dim % 2:
-            raise ValueError(f"rotary positions need an even d_model / heads, not {self.head_dim}")
-        if self.positions == "sinusoidal" and self.d_model % 2:
-            raise ValueError(f"sinusoidal positions need an even d_model, not {self.d_model}")
-        return self
+from seqloom.config.data import DataConfig, listed
+from seqloom.config.kinds import ARTIFACT, Count, Fraction, Location, Section
+from seqloom.config.model import ModelConfig
 
 
 class TrainConfig(Section):
@@ -57,6 +24,7 @@ class TrainConfig(Section):
     muon_scale: PositiveFloat = 1.0
     warmup: Count = 200
     cooldown: Annotated[float, Field(ge=0, le=1)] = 0.0
+    freeze: Annotated[list[str], BeforeValidator(lambda parts: [parts] if isinstance(parts, str) else parts)] = []  # noqa: RUF012
     clip: NonNegativeFloat = 1.0
     label_smoothing: Fraction = 0.1
     dropout_epochs: NonNegativeFloat = 0
@@ -64,7 +32,7 @@ class TrainConfig(Section):
     eval_every: Count = 200
     save_every: Count = 200
     keep_checkpoints: Count = 3
-    best_by: Literal["bleu", "chrf", "loss"] = "bleu"
+    best_by: str | None = None  # the task's first metric
     patience: Count | None = None
     average: Count = 1
     ema: Fraction = 0.0
@@ -147,11 +115,22 @@ class SearchConfig(Section):
 class RunConfig(Section):
     out: Location = Field(default=Path("runs/run"), validate_default=True)
     seed: NonNegativeInt = 1
+    task: str = "translate"
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
     hardware: HardwareConfig = HardwareConfig()
     wandb: WandbConfig = WandbConfig()
+
+    @model_validator(mode="after")
+    def _check_sides(self) -> Self:
+        """Other tasks may do with less, and say so when they open a corpus."""
+        for key in ("train", "valid") * (self.task == "translate"):
+            corpora = listed(getattr(self.data, key))
+            for number, corpus in enumerate(corpora, 1):
+                if missing := [side for side in ("source", "target") if getattr(corpus, side) is None]:
+                    raise ValueError(f"data.{key}{f'.{number}' * (len(corpora) > 1)}.{missing[0]}: is missing")
+        return self
 
     @property
     def cache(self) -> Path:

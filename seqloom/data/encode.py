@@ -4,8 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -13,9 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from seqloom.batch import EOS, Ints
+from seqloom.batch import Ints
 from seqloom.data.pairs import Pairs
-from seqloom.data.tokenizer import Tokenizer, Vocabulary
+from seqloom.data.reader import SIDES, Reader
+from seqloom.data.vocabulary import Vocabulary
 from seqloom.errors import SeqloomError
 
 T = TypeVar("T")
@@ -23,7 +23,6 @@ U = TypeVar("U")
 
 _RATIO_SLACK_BYTES = 10  # so that short sentences, whose ratios vary the most, pass
 _MOST_CHUNKS_AT_ONCE = 6
-_WORDS_IN_A_LINE = 32
 _REMEDIES = {
     "empty": "have an empty side: check the columns, or the files' blank lines",
     "too_long": "are longer than data.max_length: raise it, or split the text into sentences",
@@ -47,54 +46,36 @@ class Encoder:
     max_ratio: float | None = None
     usual_ratio: float = 1.0
     held_out: Sequence[str] = ()
+    reader: Reader = field(default_factory=Reader)
 
     def __call__(
         self, source: Sequence[str], target: Sequence[str], repeated: NDArray[np.bool_] | None = None
     ) -> Encoded:
         sources, targets, count = pa.array(source, pa.string()), pa.array(target, pa.string()), len(source)
         marked = pc.binary_join_element_wise(self.prefix, sources, " ") if self.prefix else sources
-        sentences = pa.concat_arrays([ids_of(marked, self.vocabulary.source), ids_of(targets, self.vocabulary.target)])
-        lengths = sentences.value_lengths().to_numpy().reshape(2, count)
+        pairs, reader = self.reader.encode(self.vocabulary, marked, targets), self.reader
         blank = np.minimum(pc.binary_length(sources), pc.binary_length(targets)) == 0
+        # A tokenizer from elsewhere may normalise text away, and leave EOS alone.
+        blank |= (pairs.lengths[:, [SIDES.index(side) for side in reader.text_sides]] == 1).any(1)
         ratios = length_ratios(sources, targets) / self.usual_ratio
         reasons = {
             "held_out": np.asarray(pc.is_in(sources, pa.array(self.held_out, pa.string()))),
-            "empty": blank | (lengths.min(0) == 0),  # a tokenizer from elsewhere may normalise text away
-            "too_long": lengths.max(0) + 1 > self.max_length,
-            "ratio": np.maximum(ratios, 1 / ratios) > (self.max_ratio or np.inf),
+            "empty": blank,
+            "too_long": reader.drops_long & (pairs.lengths.max(1) > self.max_length),
+            "ratio": reader.parallel & (np.maximum(ratios, 1 / ratios) > (self.max_ratio or np.inf)),
             "duplicate": np.False_ if repeated is None else repeated,
         }
         keep, dropped = np.ones(count, bool), {}
         for reason, applies in reasons.items():
             if len(rows := np.flatnonzero(keep & applies)):
                 keep[rows], dropped[reason] = False, rows
-        order = (np.flatnonzero(keep)[:, None] + [0, count]).ravel()
-        kept = lengths.ravel()[order]
-        tokens = np.insert(sentences.take(order).flatten().to_numpy(), np.cumsum(kept), EOS)
-        return Encoded(Pairs.of(tokens, kept + 1), dropped)
+        return Encoded(reader.shorten(pairs.take(np.flatnonzero(keep)) if dropped else pairs, self.max_length), dropped)
 
 
 def length_ratios(sources: pa.Array, targets: pa.Array) -> NDArray[np.float64]:
     """In UTF-8 bytes. Only a pair's ratio against its corpus's usual one counts, so any two scripts compare."""
     source, target = (np.asarray(pc.binary_length(side)) + _RATIO_SLACK_BYTES for side in (sources, targets))
     return source / target
-
-
-def ids_of(lines: pa.Array, tokenizer: Tokenizer) -> pa.ListArray:
-    """Each line's pieces, without EOS. Where it is safe, a word is cut once however often it comes."""
-    if not tokenizer.word_by_word:
-        return pa.array(tokenizer.encode(lines.to_pylist(), eos=False), pa.list_(pa.int32()))
-    words = pc.split_pattern(lines, " ")
-    distinct = words.values.dictionary_encode()
-    # SentencePiece is twice as fast on lines as on single words, and a piece shows where a word begins.
-    names = distinct.dictionary.to_pylist()
-    joined = [
-        " ".join([*names[start : start + _WORDS_IN_A_LINE], ""]) for start in range(0, len(names), _WORDS_IN_A_LINE)
-    ]
-    ids = np.fromiter(chain.from_iterable(line[:-1] for line in tokenizer.encode(joined, eos=False)), np.int32)
-    bounds = np.append(np.flatnonzero(tokenizer.begins_word[ids]), len(ids))
-    pieces = pa.ListArray.from_arrays(bounds, ids).take(distinct.indices)
-    return pa.ListArray.from_arrays(pieces.offsets.take(words.offsets), pieces.values)
 
 
 def check_losses(corpus: str, kept: int, dropped: Mapping[str, int], examples: Mapping[str, list[str]]) -> None:

@@ -1,10 +1,12 @@
 """Tokenized pairs in flat arrays, so that any set of them is one indexing operation away."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from seqloom.batch import Batch, Ints, starts_of
@@ -23,6 +25,8 @@ class Lengths:
 
 @dataclass(frozen=True)
 class Pairs:
+    """A token is an id, or a record of an id and its features."""
+
     tokens: NDArray[Any]  # source 0, target 0, source 1, and so on, each with its EOS
     starts: Ints  # [pairs]
     lengths: NDArray[np.int32]  # [pairs, 2]: source and target
@@ -31,6 +35,11 @@ class Pairs:
     def of(cls, tokens: NDArray[Any], lengths: NDArray[Any]) -> Self:
         lengths = lengths.reshape(-1, 2)
         return cls(tokens, starts_of(lengths[:, 0].astype(np.int64) + lengths[:, 1]), lengths.astype(np.int32))
+
+    @classmethod
+    def from_lists(cls, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Self:
+        sentences = list(chain.from_iterable(pairs))
+        return cls.of(np.fromiter(chain.from_iterable(sentences), np.int64), np.fromiter(map(len, sentences), np.int64))
 
     @classmethod
     def join(cls, parts: Sequence["Pairs"]) -> Self:
@@ -50,9 +59,14 @@ class Pairs:
 
     def batch(self, rows: Ints, multiple: int = 0) -> Batch:
         starts, (source, target) = self.starts[rows], self.lengths.take(rows, axis=0).T.astype(np.int64)
-        source_ids = self._stretches(starts, source).astype(np.int64)
-        target_ids = self._stretches(starts + source, target).astype(np.int64)
-        return Batch.of((source_ids, source), (target_ids, target), multiple)
+        tokens = self._stretches(starts, source), self._stretches(starts + source, target)
+        has_features = self.tokens.dtype.names
+        source_ids, target_ids = ((each["f0"] if has_features else each).astype(np.int64) for each in tokens)
+        batch = Batch.of((source_ids, source), (target_ids, target), multiple)
+        if not has_features:
+            return batch
+        filler = len(batch.source.ids) - len(source_ids)
+        return replace(batch, features=torch.from_numpy(np.pad(tokens[0]["f1"], ((0, filler), (0, 0)))))
 
     def _stretches(self, starts: Ints, lengths: Ints) -> NDArray[Any]:
         return self.tokens[np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from time import monotonic
@@ -23,8 +23,9 @@ from seqloom.data.sources import Chunk, in_chunks
 from seqloom.data.sources.corpus import CHUNK_PAIRS
 from seqloom.data.store import SUMMARY, Store, StoreWriter, Tally, read_tallies
 from seqloom.data.stream import Stream
-from seqloom.data.survey import Survey
-from seqloom.data.tokenizer import TOKENIZER, Tokenizer, Vocabulary, prefixed
+from seqloom.data.survey import Survey, check_labels
+from seqloom.data.tokenizer import Tokenizer
+from seqloom.data.vocabulary import TOKENIZER, Vocabulary, prefixed
 from seqloom.errors import SeqloomError
 from seqloom.files import atomically
 
@@ -40,11 +41,20 @@ class Prepared:
 
 
 def prepare(survey: Survey, config: DataConfig, cache: Path, vocabulary: Vocabulary | None = None) -> Prepared:
-    """`vocabulary` is that of the checkpoint that training goes on from."""
+    """`vocabulary` is that of the model that training goes on from."""
     survey.keep()
-    vocabulary = vocabulary or prepare_vocabulary(survey, config, cache)
+    vocabulary = replace(vocabulary or prepare_vocabulary(survey, config, cache), prefixes=config.prefixes)
+    check_labels(survey.labels | survey.valid_labels, vocabulary.labels)
     encoders = [
-        Encoder(vocabulary, config.max_length, corpus.prefix, config.ratio_limit, found.usual_ratio, survey.held_out)
+        Encoder(
+            vocabulary,
+            config.max_length,
+            corpus.prefix,
+            config.ratio_limit,
+            found.usual_ratio,
+            survey.held_out,
+            survey.reader,
+        )
         for corpus, found in zip(survey.corpora, survey.found, strict=True)
     ]
     data: TrainingData
@@ -64,10 +74,10 @@ def prepare_vocabulary(survey: Survey, config: DataConfig, cache: Path) -> Vocab
         for symbol in config.symbols:
             if (whole := tokenizer.id_of(symbol)) == UNK or whole not in tokenizer.encode([symbol])[0]:
                 raise SeqloomError(f"data.symbols: {path} does not keep {symbol} whole")
-    if not tokenizers:
-        groups = [["source", "target"]] if config.vocabulary == "joint" else [["source"], ["target"]]
+    if not tokenizers and (texts := list(survey.reader.text_sides)):
+        groups = [texts] if config.vocabulary == "joint" else [[side] for side in texts]
         tokenizers = [_train_tokenizer(survey, config, sides, cache) for sides in groups]
-    return Vocabulary(tokenizers[0], tokenizers[-1], config.prefixes)
+    return Vocabulary(tuple(tokenizers), labels=tuple(sorted(survey.labels)))
 
 
 def shares_of(survey: Survey, config: DataConfig, sizes: Sequence[int]) -> list[float] | None:
@@ -120,11 +130,11 @@ def _prepare_store(survey: Survey, config: DataConfig, encoders: list[Encoder], 
     texts = [(found.digest, found.layout) for found in survey.found]
     filters = [(each.prefix, each.max_length, each.max_ratio, each.usual_ratio) for each in encoders]
     vocabulary = encoders[0].vocabulary
-    folder = entry(cache, "store", texts, filters, survey.held_out, config.deduplicate, vocabulary.files)
+    ids = survey.reader.identity, vocabulary.files, vocabulary.labels
+    folder = entry(cache, "store", texts, filters, survey.held_out, config.deduplicate, ids)
     with making(folder / SUMMARY) as needed:
         if needed:
-            pieces = max(len(vocabulary.source), len(vocabulary.target))
-            with StoreWriter(folder, len(encoders), pieces) as writer:
+            with StoreWriter(folder, len(encoders), survey.reader.token_type(vocabulary)) as writer:
                 _fill(writer, survey, encoders, config.deduplicate)
     tallies = read_tallies(folder)
     _check(survey, tallies)

@@ -12,24 +12,19 @@ from seqloom.batch import UNK, Ints
 from seqloom.config import RunConfig
 from seqloom.data.encode import Encoder
 from seqloom.data.pairs import Pairs
-from seqloom.data.prepare import Prepared, prepare
+from seqloom.data.prepare import Prepared
+from seqloom.data.reader import SIDES
 from seqloom.data.store import Store
-from seqloom.data.survey import Survey, survey
-from seqloom.errors import SeqloomError
+from seqloom.data.survey import Survey
 
 _PAIRS_AT_ONCE = 2**18
-_SIDES = "source", "target"
 
 
-def report(config: RunConfig) -> dict[str, Any]:
-    """Prepares the store, unless the cache has it."""
-    if config.data.stream:
-        raise SeqloomError("data.stream has no store to prepare: set data.stream=false to make one and see its report")
-    surveyed = survey(config.data, config.cache)
-    prepared = prepare(surveyed, config.data, config.cache)
+def report(config: RunConfig, surveyed: Survey, prepared: Prepared) -> dict[str, Any]:
     store, vocabulary = prepared.store, prepared.vocabulary
     assert store is not None
     corpora, lengths = list(_corpora(surveyed, store)), _lengths(store)
+    pieces, source_pieces = vocabulary.sizes
     return {
         "read": sum(each["read"] for each in corpora),
         "kept": len(store),
@@ -38,8 +33,10 @@ def report(config: RunConfig) -> dict[str, Any]:
         "lengths": lengths,
         "tokens_per_epoch": lengths["target"]["tokens"],
         "updates_per_epoch": lengths["target"]["tokens"] / config.train.batch_tokens,
-        "unknown_tokens": sum(int(np.count_nonzero(part.tokens == UNK)) for part in _parts(store)),
-        "pieces": {"source": len(vocabulary.source), "target": len(vocabulary.target), "joint": vocabulary.joint},
+        "unknown_tokens": sum(_unknown(part, surveyed.reader.text_sides) for part in _parts(store)),
+        "pieces": {"source": source_pieces or pieces, "target": pieces, "joint": vocabulary.joint},
+        "labels": vocabulary.labels,
+        "vocabulary": str(vocabulary),
         "valid": _overlap(surveyed, prepared, store, config.data.max_length),
         "warnings": surveyed.warnings,
         "store": str(store.folder),
@@ -55,11 +52,7 @@ def as_text(facts: dict[str, Any]) -> str:
             lines.append(f"  {count:,} dropped as {reason.replace('_', ' ')}: {_brief(corpus['examples'][reason])}")
         if corpus["identical"]:
             lines.append(f"  {corpus['identical']:,} with identical sides, which are kept")
-    pieces = facts["pieces"]
-    lines.append(
-        f"Vocabulary: {pieces['target']:,} pieces"
-        + ("" if pieces["joint"] else f", and {pieces['source']:,} for sources")
-    )
+    lines.append(f"Vocabulary: {facts['vocabulary']}")
     for side, each in facts["lengths"].items():
         figures = "mean {mean:.1f}, median {median}, 99% within {p99}, longest {max}".format(**each)
         lines.append(f"{side.title()} tokens: {figures}")
@@ -96,10 +89,15 @@ def _parts(store: Store) -> Iterator[Pairs]:
         yield Pairs.of(whole.tokens[start : start + lengths.sum()], lengths)
 
 
+def _unknown(pairs: Pairs, sides: tuple[str, ...]) -> int:
+    is_text = np.repeat(np.tile([side in sides for side in SIDES], len(pairs)), pairs.lengths.ravel())
+    return int(np.count_nonzero(pairs.tokens[is_text] == UNK)) if sides else 0
+
+
 def _lengths(store: Store) -> dict[str, dict[str, float]]:
     size = int(store.pairs.lengths.max()) + 1
     counts = sum(np.stack([np.bincount(side, minlength=size) for side in part.lengths.T]) for part in _parts(store))
-    return {side: _spread(each) for side, each in zip(_SIDES, np.asarray(counts), strict=True)}
+    return {side: _spread(each) for side, each in zip(SIDES, np.asarray(counts), strict=True)}
 
 
 def _spread(counts: Ints) -> dict[str, float]:
@@ -113,13 +111,16 @@ def _overlap(surveyed: Survey, prepared: Prepared, store: Store, max_length: int
     """Compared as ids, so the text is not read again."""
     overlap = {}
     for name, pairs in surveyed.valid.items():
-        valid = Encoder(prepared.vocabulary, max_length)([a for a, _ in pairs], [b for _, b in pairs]).pairs
+        valid = Encoder(prepared.vocabulary, max_length, reader=surveyed.reader)(
+            [a for a, _ in pairs], [b for _, b in pairs]
+        ).pairs
         wanted = _as_bytes(Pairs.of(valid.tokens.astype(store.pairs.tokens.dtype), valid.lengths))
         found = np.zeros((2, len(valid)), bool)
         for part in _parts(store):
             for kind, (theirs, ours) in enumerate(zip(_as_bytes(part), wanted, strict=True)):
                 found[kind] |= np.asarray(pc.is_in(ours, theirs.filter(pc.is_in(theirs, ours))))
         sources, whole = found.sum(1).tolist()
+        sources = whole if surveyed.reader.text_sides == ("target",) else sources
         overlap[name] = {"pairs": len(pairs), "sources_in_training": sources, "pairs_in_training": whole}
     return overlap
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from seqloom.batch import Ints, positions_in, starts_of
 from seqloom.data.pairs import Lengths, Pairs
 from seqloom.data.plan import Position, TrainingData, Window
-from seqloom.data.tokenizer import Vocabulary
+from seqloom.data.vocabulary import Vocabulary
 
 Keys = NDArray[Any]  # uint64
 
@@ -25,9 +25,11 @@ class Sampled:
     def __init__(self, data: TrainingData, vocabulary: Vocabulary, rate: float, max_length: int) -> None:
         self.data, self.rate, self.max_length = data, rate, max_length
         # One table serves both sides: the target's ids come after the source's.
-        self._offset = 0 if vocabulary.joint else len(vocabulary.source)
-        ways: list[list[tuple[int, int]]] = [[] for _ in range(self._offset + len(vocabulary.target))]
-        for offset, tokenizer in {0: vocabulary.source, self._offset: vocabulary.target}.items():
+        self._offset = len(vocabulary.source)
+        targets = len(vocabulary.labels) + 1 if vocabulary.labels else len(vocabulary.target)
+        ways: list[list[tuple[int, int]]] = [[] for _ in range(self._offset + targets)]
+        sides = {0: vocabulary.source} | ({} if vocabulary.labels else {self._offset: vocabulary.target})
+        for offset, tokenizer in sides.items():
             ids = {piece: index + offset for piece, index in tokenizer.learned_pieces().items()}
             for piece, index in ids.items():
                 halves = ((piece[:cut], piece[cut:]) for cut in range(1, len(piece)))

@@ -72,8 +72,8 @@ class Store:
 class StoreWriter:
     """Appends pairs. After an interruption, a new one goes on from the last `commit`."""
 
-    def __init__(self, folder: Path, corpora: int, vocab_size: int) -> None:
-        self.folder, self._dtype = folder, "uint16" if vocab_size <= 2**16 else "int32"
+    def __init__(self, folder: Path, corpora: int, token_type: str) -> None:
+        self.folder, self._dtype = folder, token_type
         done = read_json(folder / _PROGRESS) if (folder / _PROGRESS).exists() else {}
         self.tallies = [Tally(**each) for each in done.get("tallies", ())] or [Tally() for _ in range(corpora)]
         self.place: list[int] | None = done.get("place")  # the caller's note of how far it has come

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
@@ -18,15 +18,16 @@ from seqloom.console import counting
 from seqloom.data.alignment import Alignment
 from seqloom.data.cache import entry, making
 from seqloom.data.encode import length_ratios
+from seqloom.data.reader import Reader
 from seqloom.data.sources import Chunk, Corpus, Pair, in_chunks, open_corpora
-from seqloom.data.tokenizer import prefixed
+from seqloom.data.vocabulary import prefixed
 from seqloom.errors import SeqloomError
 from seqloom.files import atomically, read_json, write_json
 
 _SAMPLE_PAIRS, _SAMPLE_BYTES = 500_000, 48 * 2**20  # the bytes are for all corpora together
 _HEAD_PAIRS, _HEAD_SHARDS = 2**16, 8  # all that is read of a stream before training
 _HELD_OUT_PAIRS, _HELD_OUT_SHARE = 1000, 0.05
-_MOST_VALID_PAIRS = 200_000
+_MOST_VALID_PAIRS, _MOST_LABELS = 200_000, 50_000
 _SETTLED_NS = 2 * 10**9  # a file this fresh could change again within its time stamp's tick
 
 
@@ -41,19 +42,26 @@ class Surveyed:
     usual_ratio: float
     shards: list[str]
     alignment: Alignment
+    labels: dict[str, str]  # each with the place where it first stands
 
 
 @dataclass(frozen=True)
 class Survey:
+    reader: Reader
     corpora: list[Corpus]
     found: list[Surveyed]
     samples: list[pa.Table]  # of each corpus, fair and in random order
     valid: dict[str, list[Pair]]  # by name, with their prefixes
+    valid_labels: dict[str, str]
     held_out: list[str]  # source sentences that training must skip, in all their occurrences
     digests: dict[str, str]  # by config key
     warnings: list[str]
     stamps: list[object]
     folder: Path | None  # where it may be kept
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return _all_labels(self.found)
 
     def keep(self) -> None:
         """Spare later starts this pass, for as long as no file changes."""
@@ -64,7 +72,9 @@ class Survey:
                 for index, sample in enumerate(self.samples):
                     with atomically(self.folder / f"sample-{index}.arrow") as scratch:
                         feather.write_feather(sample, scratch, compression="uncompressed")
-                fields = {name: getattr(self, name) for name in ("valid", "held_out", "digests", "warnings")}
+                fields = {
+                    name: getattr(self, name) for name in ("valid", "valid_labels", "held_out", "digests", "warnings")
+                }
                 write_json(self.folder / "survey.json", fields | {"found": [asdict(each) for each in self.found]})
 
     def check_unchanged(self) -> None:
@@ -72,17 +82,18 @@ class Survey:
             raise SeqloomError("data.train: a file changed while it was being read; start again")
 
 
-def survey(config: DataConfig, cache: Path) -> Survey:
-    corpora, valid_corpora = open_corpora(config)
+def survey(config: DataConfig, cache: Path, reader: Reader | None = None) -> Survey:
+    reader = reader or Reader()
+    corpora, valid_corpora = open_corpora(config, reader.open)
     every, began = [*corpora, *valid_corpora], time_ns()
     specs = [(each.key, each.spec and each.spec.model_dump(exclude={"weight"}), each.commit) for each in every]
-    stamps, folder = _stamps(corpora), entry(cache, "survey", specs, _stamps(every), config.stream)
+    stamps, folder = _stamps(corpora), entry(cache, "survey", specs, _stamps(every), config.stream, reader.identity)
     if (folder / "survey.json").exists():
-        return _load(folder, corpora, stamps)
+        return _load(folder, reader, corpora, stamps)
 
-    checked = [_read_validation(corpus) for corpus in valid_corpora]
+    checked = [read_whole(corpus, reader) for corpus in valid_corpora]
     with counting("Reading", "pairs") as advance:
-        read = [_read(corpus, _chunks(corpus, config.stream), len(corpora), advance) for corpus in corpora]
+        read = [_read(corpus, reader, _chunks(corpus, config.stream), len(corpora), advance) for corpus in corpora]
     found, samples = [each for each, _ in read], [sample for _, sample in read]
     sets = dict(zip(valid_corpora, (pairs for _, pairs in checked), strict=True)) or _hold_out(corpora, samples)
     held_out = [] if valid_corpora else sorted({source for pairs in sets.values() for source, _ in pairs})
@@ -99,7 +110,19 @@ def survey(config: DataConfig, cache: Path) -> Survey:
         f"{each.key}: {text}" for each, sides in zip(every, alignments, strict=True) for text in sides.warnings()
     ]
     settled = all(began - path.stat().st_ctime_ns > _SETTLED_NS for each in every for path in each.files)
-    return Survey(corpora, found, samples, valid, held_out, digests, warnings, stamps, folder if settled else None)
+    validation = valid, _all_labels(each for each, _ in checked), held_out
+    return Survey(reader, corpora, found, samples, *validation, digests, warnings, stamps, folder if settled else None)
+
+
+def check_labels(found: Mapping[str, str], known: Sequence[str]) -> None:
+    if unseen := found.keys() - set(known):
+        label = next(label for label in found if label in unseen)
+        more = f", nor were {len(unseen) - 1:,} more" * (len(unseen) > 1)
+        raise SeqloomError(f"{found[label]}: the label {label!r} was not seen in training{more}")
+
+
+def _all_labels(found: Iterable[Surveyed]) -> dict[str, str]:
+    return {label: place for each in found for label, place in each.labels.items()}
 
 
 def _stamps(corpora: list[Corpus]) -> list[object]:
@@ -108,12 +131,12 @@ def _stamps(corpora: list[Corpus]) -> list[object]:
     return [(name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files]
 
 
-def _load(folder: Path, corpora: list[Corpus], stamps: list[object]) -> Survey:
+def _load(folder: Path, reader: Reader, corpora: list[Corpus], stamps: list[object]) -> Survey:
     kept = read_json(folder / "survey.json")
     found = [Surveyed(**each | {"alignment": Alignment(**each["alignment"])}) for each in kept.pop("found")]
     samples = [feather.read_table(folder / f"sample-{index}.arrow", memory_map=True) for index in range(len(found))]
     valid = {name: [(source, target) for source, target in pairs] for name, pairs in kept.pop("valid").items()}
-    return Survey(corpora, found, samples, valid, **kept, stamps=stamps, folder=folder)
+    return Survey(reader, corpora, found, samples, valid, **kept, stamps=stamps, folder=folder)
 
 
 def _chunks(corpus: Corpus, heads_only: bool = False) -> Iterator[tuple[str, Chunk]]:
@@ -124,16 +147,21 @@ def _chunks(corpus: Corpus, heads_only: bool = False) -> Iterator[tuple[str, Chu
 
 
 def _read(
-    corpus: Corpus, chunks: Iterable[tuple[str, Chunk]], among: int, advance: Callable[[int], None]
+    corpus: Corpus, reader: Reader, chunks: Iterable[tuple[str, Chunk]], among: int, advance: Callable[[int], None]
 ) -> tuple[Surveyed, pa.Table]:
     text, layout, alignment = hashlib.sha256(), hashlib.sha256(), Alignment()
-    sample, blank = _Sample(_SAMPLE_BYTES // among), 0
+    sample, read, blank = _Sample(_SAMPLE_BYTES // among), 0, 0
+    labels: dict[str, str] = {}
     for shard, chunk in chunks:
         sources, targets, hashes = pa.array(chunk.sources), pa.array(chunk.targets), chunk.hashes()
         has_source, has_target = (pc.binary_length(side).to_numpy() > 0 for side in (sources, targets))
         text.update(hashes[has_source | has_target])
         layout.update(np.array([*chunk.lines, -1]).tobytes() + has_source.tobytes() + has_target.tobytes())
-        alignment.add(shard, chunk, sources, targets)
+        if reader.parallel:
+            alignment.add(shard, chunk, sources, targets)
+        if reader.labelled:
+            _note_labels(labels, reader, shard, chunk)
+        read += len(chunk)
         both = pa.table({"hash": hashes[:, 0].astype(np.uint64), "source": sources, "target": targets})
         sample.add(both.filter(has_source & has_target))
         blank += int(np.count_nonzero(has_source != has_target))
@@ -143,7 +171,16 @@ def _read(
         raise SeqloomError(f"{corpus.key}: {corpus}: no pair has text on both sides")
     ratio = float(np.median(length_ratios(table["source"], table["target"])))
     names = [shard.name for shard in corpus.shards]
-    return Surveyed(text.hexdigest(), layout.hexdigest(), alignment.pairs, blank, ratio, names, alignment), table
+    return Surveyed(text.hexdigest(), layout.hexdigest(), read, blank, ratio, names, alignment, labels), table
+
+
+def _note_labels(labels: dict[str, str], reader: Reader, shard: str, chunk: Chunk) -> None:
+    for line, target in zip(chunk.lines, chunk.targets, strict=True):
+        for label in reader.labels_in(target):
+            if label not in labels:
+                labels[label] = f"{shard}, line {line}"
+    if len(labels) > _MOST_LABELS:
+        raise SeqloomError(f"{shard}: over {_MOST_LABELS:,} different labels; is `target` the right column?")
 
 
 class _Sample:
@@ -168,15 +205,19 @@ class _Sample:
         return whole.take(order[:count])
 
 
-def _read_validation(corpus: Corpus) -> tuple[Surveyed, list[Pair]]:
+def read_whole(corpus: Corpus, reader: Reader) -> tuple[Surveyed, list[Pair]]:
+    """A validation or test set."""
     pairs: list[Pair] = []
     chunks = []
     for shard, chunk in _chunks(corpus):
         chunks.append((shard, chunk))
+        for line, source, target in zip(chunk.lines, chunk.sources, chunk.targets, strict=True):
+            if reader.labelled and source and not target:
+                raise SeqloomError(f"{shard}, line {line}: has no label")
         pairs += filter(any, zip(chunk.sources, chunk.targets, strict=True))
         if len(pairs) > _MOST_VALID_PAIRS:
             raise SeqloomError(f"{corpus.key}: {corpus}: over {_MOST_VALID_PAIRS:,} pairs; a few thousand will do")
-    return _read(corpus, chunks, 1, lambda _: None)[0], pairs
+    return _read(corpus, reader, chunks, 1, lambda _: None)[0], pairs
 
 
 def _hold_out(corpora: list[Corpus], samples: list[pa.Table]) -> dict[Corpus, list[Pair]]:

@@ -2,9 +2,9 @@
 
 import io
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count
 from pathlib import Path
@@ -19,15 +19,16 @@ from seqloom.batch import BOS, EOS, PAD, UNK
 from seqloom.config.data import RESERVED_PIECES
 from seqloom.files import reading
 
-TOKENIZER, SOURCE_TOKENIZER = "tokenizer.model", "source-tokenizer.model"
-
 # SentencePiece writes a space as U+2581, so a real U+2581 is escaped, through the noncharacter U+FDD0.
 _ESCAPES = {"2581": "FDD0 FDD1", "FDD0": "FDD0 FDD0"}
+_LANGUAGE_CODE = re.compile(">>.*?<<")
 _TRAINING_LINE_CHARACTERS = 1000
 _TRAINING_CHARACTERS = 2_000_000  # of distinct words; the trainer needs up to 300 bytes for each
 
 
 class Tokenizer:
+    listed: tuple[str, ...] = ()  # the pieces by id, where SentencePiece does not number them
+
     def __init__(self, proto: bytes) -> None:
         self.proto = proto
         self._pieces = sentencepiece.SentencePieceProcessor(model_proto=proto)
@@ -109,8 +110,7 @@ class Tokenizer:
 
     def encode(self, lines: Sequence[str], eos: bool = True) -> list[list[int]]:
         """Each line's pieces, then EOS."""
-        threads = min(os.cpu_count() or 1, len(lines) // 64 + 1)
-        return self._pieces.encode(list(lines), add_eos=eos, num_threads=threads)
+        return self._pieces.encode(list(lines), add_eos=eos, num_threads=_threads_for(lines))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._pieces.decode(list(ids))
@@ -129,48 +129,67 @@ class Tokenizer:
         pieces = enumerate(ModelProto.FromString(self.proto).pieces)
         return {piece.piece: index for index, piece in pieces if piece.type == piece.NORMAL}
 
+    def with_symbols(self, symbols: Sequence[str]) -> "Tokenizer":
+        """One that keeps `symbols` whole. Those that are new take the next ids."""
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-@dataclass(frozen=True)
-class Vocabulary:
-    """How a model's text becomes ids. A joint vocabulary has the same tokenizer for both sides."""
-
-    source: Tokenizer
-    target: Tokenizer
-    prefixes: tuple[str, ...] = ("",)  # that sources began with in training
-
-    @classmethod
-    def load(cls, folder: Path, prefixes: Sequence[str]) -> Self:
-        target, own = Tokenizer.load(folder / TOKENIZER), folder / SOURCE_TOKENIZER
-        return cls(Tokenizer.load(own) if own.exists() else target, target, tuple(prefixes))
-
-    @property
-    def joint(self) -> bool:
-        return self.source is self.target
-
-    @property
-    def sizes(self) -> tuple[int, int | None]:
-        """The target's, and the source's unless it is the same vocabulary."""
-        return len(self.target), None if self.joint else len(self.source)
-
-    @property
-    def files(self) -> dict[str, bytes]:
-        return {TOKENIZER: self.target.proto} | ({} if self.joint else {SOURCE_TOKENIZER: self.source.proto})
-
-    def split_prefix(self, line: str) -> tuple[str, str]:
-        """The prefix that a line begins with, and the rest. A prefix that all sources had goes without saying."""
-        for prefix in sorted(filter(None, self.prefixes), key=len, reverse=True):
-            if f"{line} ".startswith(f"{prefix} "):
-                return prefix, line.removeprefix(prefix).lstrip()
-        return self.prefixes[0] if len(self.prefixes) == 1 else "", line
+        model = ModelProto.FromString(self.proto)
+        known = {piece.piece: piece for piece in model.pieces}
+        for symbol in symbols:
+            (known.get(symbol) or model.pieces.add(piece=symbol)).type = "USER_DEFINED"
+        return Tokenizer(model.SerializeToString())
 
 
-def prefixed(prefix: str, text: str) -> str:
-    return f"{prefix} {text}" if prefix and text else text
+class ListedTokenizer(Tokenizer):
+    """A pretrained model's: SentencePiece cuts the text, and a list of pieces gives the ids.
+
+    As in Marian, a language code such as >>fr<< at the start of a line is a piece by itself.
+    """
+
+    word_by_word = False
+
+    def __init__(self, proto: bytes, listed: Sequence[str]) -> None:
+        super().__init__(proto)
+        self.listed = tuple(listed)
+        self._ids = {piece: index for index, piece in enumerate(listed) if index > UNK}
+
+    def __len__(self) -> int:
+        return len(self.listed)
+
+    def encode(self, lines: Sequence[str], eos: bool = True) -> list[list[int]]:
+        codes = [found[0] if (found := _LANGUAGE_CODE.match(line)) and found[0] in self._ids else "" for line in lines]
+        texts = [line[len(code) :] for line, code in zip(lines, codes, strict=True)]
+        cut = self._pieces.encode(texts, out_type=str, num_threads=_threads_for(lines))
+        return [
+            [self._ids.get(piece, UNK) for piece in [code] * bool(code) + pieces] + [EOS] * eos
+            for code, pieces in zip(codes, cut, strict=True)
+        ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """UNK is left out. SentencePiece passes on a piece that only the other side knows."""
+        return self._pieces.decode_pieces(self.pieces([each for each in ids if each > UNK])).replace("▁", " ")
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return [self.listed[each] for each in ids]
+
+    def id_of(self, piece: str) -> int:
+        return self._ids.get(piece, UNK)
+
+    def learned_pieces(self) -> dict[str, int]:
+        return {piece: self._ids[piece] for piece in super().learned_pieces() if piece in self._ids}
+
+    def with_symbols(self, symbols: Sequence[str]) -> Tokenizer:
+        new = [symbol for symbol in symbols if symbol not in self._ids]
+        return ListedTokenizer(super().with_symbols(symbols).proto, [*self.listed, *new])
+
+
+def _threads_for(lines: Sequence[str]) -> int:
+    return min(os.cpu_count() or 1, len(lines) // 64 + 1)
 
 
 def _count_words(lines: Iterable[str]) -> dict[str, int]:
     """If there are too many, one in n of the words seen under n times stands for them all."""
-    cut = (line[:_TRAINING_LINE_CHARACTERS].replace("\t", " ").split(" ") for line in lines)
+    cut = (line[:_TRAINING_LINE_CHARACTERS].replace("\t", " ").replace("\n", " ").split(" ") for line in lines)
     words = Counter(filter(None, chain.from_iterable(cut)))
     counts, sizes = np.fromiter(words.values(), np.int64), np.fromiter(map(len, words), np.int64)
     least = next(n for n in count(1) if sizes @ np.minimum(counts / n, 1) <= _TRAINING_CHARACTERS)

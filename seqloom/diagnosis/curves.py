@@ -14,7 +14,7 @@ from seqloom.errors import SeqloomError
 from seqloom.files import reading
 from seqloom.trainer.schedule import learning_rate
 
-_USUAL = "train/loss", "valid/nll", "valid/bleu", "train/lr", "train/grad_norm", "speed/tokens_per_s"
+_USUAL = "train/loss", "valid/nll", "valid/bleu", "valid/accuracy", "train/lr", "train/grad_norm", "speed/tokens_per_s"
 _SCHEDULE_POINTS = 2000
 
 

@@ -14,17 +14,17 @@ from seqloom.config import RunConfig, SearchConfig
 from seqloom.data.loader import load_updates
 from seqloom.data.pairs import Pairs
 from seqloom.data.plan import Position, TrainingData, Window
-from seqloom.data.prepare import Prepared, prepare
-from seqloom.data.survey import survey
-from seqloom.data.tokenizer import Vocabulary
+from seqloom.data.vocabulary import Vocabulary
 from seqloom.diagnosis.findings import Finding
+from seqloom.model.network import Network
 from seqloom.model.probes import output_shapes
 from seqloom.model.search import search
-from seqloom.model.transformer import Transformer
+from seqloom.model.transformer import Generative
 from seqloom.trainer.engine import Engine, Hardware, Ranks, resolve_hardware
 from seqloom.trainer.engine.hardware import describe
 from seqloom.trainer.engine.memory import state_bytes, token_bytes
 from seqloom.trainer.schedule import peak_rate
+from seqloom.trainer.trial import Trial
 
 _SHOWN_PAIRS, _SHOWN_TOKENS = 3, 14
 _TRIAL_PAIRS, _TRIAL_STEPS, _TRIAL_WARMUP, _LEAST_TRIAL_RATE = 20, 400, 40, 3e-4
@@ -32,32 +32,36 @@ _TRIAL_PAIRS, _TRIAL_STEPS, _TRIAL_WARMUP, _LEAST_TRIAL_RATE = 20, 400, 40, 3e-4
 
 def check_experiment(config: RunConfig, ranks: Ranks, until_done: ExitStack) -> Iterator[Finding | str]:
     yield _warmup(config)
-    prepared, warnings = ranks.on_main(lambda: _prepare(config))
+    trial, warnings = ranks.on_main(lambda: _prepare(config))
+    config, prepared, origin = trial.config, trial.prepared, trial.origin
     remedy = "look at those lines in both files, and at the columns that data.train names"
-    yield from (Finding("problem", "data", warning, remedy) for warning in warnings)
-    if not warnings:
+    yield from (Finding("problem", "data", warning, remedy) for warning in warnings or ())
+    if warnings == []:
         yield Finding("ok", "data", "the sides look neither identical nor shifted against each other")
 
     hardware = resolve_hardware(config, ranks)
-    engine = Engine(ranks, _for_trial(config), hardware, prepared.vocabulary.sizes, until_done)
+    engine = Engine(ranks, _for_trial(config), hardware, trial.build, until_done, origin.weight if origin else None)
     with closing(engine.updates(prepared.data, Position())) as updates:
         batch = next(iter(next(updates).batches.values()))
     model = engine.whole_model().eval()
-    yield _show_batch(batch, prepared.vocabulary)
+    if isinstance(model, Generative):
+        yield _show_batch(batch, prepared.vocabulary)
     yield _show_shapes(model, batch.to(ranks.device))
     yield Finding("ok", "hardware", describe(hardware, ranks))
     yield _size(config, engine, hardware)
-    yield _labels(batch)
-    with torch.autocast(ranks.device.type, hardware.dtype, enabled=hardware.dtype != torch.float32):
-        leaks = _leaks(model, batch, ranks.device)
-    yield leaks
+    if isinstance(model, Generative):
+        yield _labels(batch)
+        with torch.autocast(ranks.device.type, hardware.dtype, enabled=hardware.dtype != torch.float32):
+            leaks = _leaks(model, batch, ranks.device)
+        yield leaks
     model.train()
     yield _overfit(engine, prepared.data)
 
 
-def _prepare(config: RunConfig) -> tuple[Prepared, list[str]]:
-    corpora = survey(config.data, config.cache)
-    return prepare(corpora, config.data, config.cache), corpora.warnings
+def _prepare(config: RunConfig) -> tuple[Trial, list[str] | None]:
+    """With the warnings about the sides, if they should be alike."""
+    trial, corpora = Trial.of(config)
+    return trial, corpora.warnings if corpora.reader.parallel else None
 
 
 def _warmup(config: RunConfig) -> Finding:
@@ -96,7 +100,7 @@ def _show_batch(batch: Batch, vocabulary: Vocabulary) -> str:
     return "\n".join(lines)
 
 
-def _show_shapes(model: Transformer, batch: Batch) -> str:
+def _show_shapes(model: Network, batch: Batch) -> str:
     rows = [("Part", "Output", "Parameters")]
     rows += [
         (name, str(list(shape)), f"{count:,}" if count else "") for name, shape, count in output_shapes(model, batch)
@@ -117,14 +121,14 @@ def _size(config: RunConfig, engine: Engine, hardware: Hardware) -> Finding:
 def _labels(batch: Batch) -> Finding:
     inputs, labels, lengths = batch.target.ids.numpy(), batch.labels.numpy(), batch.target.lengths[:-1]
     sentences = (slice(start, start + length) for start, length in zip(starts_of(lengths), lengths, strict=True))
-    if all(inputs[each].tolist() == [BOS, *labels[each][:-1]] and labels[each][-1] == EOS for each in sentences):
-        return Finding("ok", "labels", "each is the decoder's next input, and the last is EOS")
+    if all(inputs[each].tolist() == [BOS, *labels[each][:-1]] for each in sentences):
+        return Finding("ok", "labels", "each is the decoder's next input")
     text = "the labels are not shifted by one against the decoder's input, so the model would learn to copy"
     return Finding("problem", "labels", text, "see Batch.of in seqloom/batch.py")
 
 
 @torch.no_grad()
-def _leaks(model: Transformer, batch: Batch, device: torch.device) -> Finding:
+def _leaks(model: Network, batch: Batch, device: torch.device) -> Finding:
     """Changes some tokens, and looks for a change in the outputs that must not see them."""
 
     def changed(side: Packed, where: torch.Tensor) -> Packed:
@@ -155,7 +159,8 @@ def _for_trial(config: RunConfig) -> RunConfig:
 
 
 def _overfit(engine: Engine, data: TrainingData) -> Finding:
-    pairs, ranks = _distinct_pairs(next(data.windows(engine.config.seed, Position()))), engine.ranks
+    window, ranks = next(data.windows(engine.config.seed, Position())), engine.ranks
+    pairs = _distinct_pairs(window, isinstance(engine.model, Generative))
     rows, tokens = np.arange(len(pairs)), int(pairs.lengths[:, 1].sum())
     shares = {"micro_tokens": int(engine.hardware.settings.micro_tokens), "share": ranks.rank, "shares": ranks.count}
     update = next(load_updates([Window.of(pairs, rows, 0)] * 2, batch_tokens=tokens, **shares))
@@ -166,10 +171,14 @@ def _overfit(engine: Engine, data: TrainingData) -> Finding:
 
     batch, right = pairs.batch(rows).to(ranks.device), 0
     if isfinite(outcome.loss):
-        limits = torch.from_numpy(batch.target.lengths + 1).clamp(max=engine.model.max_length).to(ranks.device)
-        found = search([engine.whole_model().eval()], batch.source, limits, SearchConfig(beam=1))
-        wanted = batch.labels.split(batch.target.lengths.tolist())
-        right = sum([*best.ids, EOS] == each.tolist() for [best], each in zip(found, wanted, strict=True))
+        model, lengths = engine.whole_model().eval(), batch.target.lengths
+        wanted = batch.labels.split(lengths.tolist())
+        if isinstance(model, Generative):
+            limits = torch.from_numpy(lengths + 1).clamp(max=model.max_length).to(ranks.device)
+            found = [[*best.ids, EOS] for [best] in search([model], batch.source, limits, SearchConfig(beam=1))]
+        else:
+            found = [each.tolist() for each in model.logits(model.states(batch)).argmax(-1).split(lengths.tolist())]
+        right = sum(ours == each.tolist() for ours, each in zip(found, wanted, strict=True))
     text = f"{right} of {len(pairs)} sentences come out exactly after {step} updates on them; loss {outcome.nll:.3f}"
     if right >= 0.9 * len(pairs):
         return Finding("ok", "overfit", text)
@@ -177,11 +186,11 @@ def _overfit(engine: Engine, data: TrainingData) -> Finding:
     return Finding("problem", "overfit", text, cheats if outcome.nll < 0.1 else "lower train.lr, or set model.norm=pre")
 
 
-def _distinct_pairs(window: Window) -> Pairs:
+def _distinct_pairs(window: Window, writes_text: bool) -> Pairs:
     """Short ones with different sources, and none whose target the model could not write."""
     by_source: dict[bytes, Pairs] = {}
     for row in window.rows[:200]:
         pair = window.pairs.take(np.array([row]))
-        if UNK not in pair.tokens[pair.lengths[0, 0] :] or not by_source:
+        if not (writes_text and by_source and UNK in pair.tokens[pair.lengths[0, 0] :]):
             by_source[pair.tokens[: pair.lengths[0, 0]].tobytes()] = pair
     return Pairs.join(sorted(by_source.values(), key=lambda pair: len(pair.tokens))[:_TRIAL_PAIRS])

@@ -13,6 +13,9 @@ from seqloom.model.probes import visible
 
 @torch.no_grad()
 def draw_positions(encoding: PositionalEncoding, length: int) -> Figure:
+    if encoding.relative:
+        biases = encoding.relative(torch.arange(1 - length, length)).T
+        return pictures.signed_table(biases, "Relative positions: each head's bias", f"distance + {length - 1}", "head")
     added, rotation = encoding(torch.zeros(length, encoding.width), torch.arange(length))
     if rotation:
         sines = rotation.sin[:, 0, encoding.width // 2 :]

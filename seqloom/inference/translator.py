@@ -5,26 +5,24 @@ from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
 from statistics import fmean
-from typing import TypeVar
 
 import numpy as np
 import torch
 
 from seqloom.batch import EOS, Batch, Packed
-from seqloom.config import SearchConfig, check
+from seqloom.config import ModelConfig, SearchConfig, check
 from seqloom.console import say
-from seqloom.data.pairs import Lengths
-from seqloom.data.tokenizer import Vocabulary, prefixed
+from seqloom.data.reader import Reader
+from seqloom.data.vocabulary import Vocabulary, prefixed
 from seqloom.errors import SeqloomError
+from seqloom.inference.metrics import Bleu
+from seqloom.inference.predictor import Predictor, chunked, each_of, length_batches
 from seqloom.inference.segments import join_parts, split_line
 from seqloom.model.decoding import mean_probability
 from seqloom.model.probes import source_attention
-from seqloom.model.search import Hypothesis, search
+from seqloom.model.search import Hypothesis, draws_for, search
 from seqloom.model.transformer import Transformer
 
-T = TypeVar("T")
-
-CHUNK_LINES = 5000  # sorted by length together
 _SPARE_TOKENS = 10
 _MOST_SCORED_TOKENS = 4096  # attention's cost grows with the square
 
@@ -45,28 +43,54 @@ class Attention:
 
 
 @dataclass
-class Translator:
-    model: Transformer
-    vocabulary: Vocabulary
-    seen: Lengths
+class Translator(Predictor[Transformer]):
     partners: Sequence[Transformer] = ()  # the rest of an ensemble
+    any_prefix: bool = False  # what it was trained with is not known
+
+    task = "translate"
+    reader = Reader
+    scorer = Bleu
+    stacks = "encoder", "decoder"
+
+    @classmethod
+    def build(cls, config: ModelConfig, vocabulary: Vocabulary, max_length: int, seed: int = 0) -> Transformer:
+        size, source_size = vocabulary.sizes
+        return Transformer(config, size, max_length, seed, source_size)
+
+    @property
+    def writes_unknown(self) -> bool:
+        """A pretrained model has learned to write UNK for a character that it lacks."""
+        return bool(self.vocabulary.target.listed)
+
+    @property
+    def most_positions(self) -> int:
+        """That an export has room for."""
+        return self.model.max_length if self.model.config.positions == "learned" else max(1024, self.model.max_length)
+
+    def guesses(self, sources: Sequence[str], options: SearchConfig) -> list[str]:
+        return [best.text for best, *_ in self.search(sources, options)]
+
+    def stream_answers(self, chunks: Iterable[Sequence[str]], options: SearchConfig) -> Iterator[list[str]]:
+        if options.n_best != 1:
+            raise SeqloomError("this gives one translation for each line: call n_best for more")
+        return ([best.text for [best] in found] for found in self.stream(chunks, options))
+
+    stream_sources = stream_answers
 
     def translate(self, lines: Iterable[str], **options: float | str) -> list[str]:
         """One translation for each line, in order. `options` are those of `SearchConfig`."""
-        if options.get("n_best", 1) != 1:
-            raise SeqloomError("translate gives one translation for each line: call n_best for more")
-        return [best.text for best, *_ in self.n_best(lines, 1, **options)]
+        return self.predict(lines, **options)
 
     def n_best(self, lines: Iterable[str], count: int, /, **options: float | str) -> list[list[Translation]]:
         """`count` translations for each line, best first."""
-        chunks = self.stream(chunked(_lines(lines)), check(SearchConfig, options | {"n_best": count}))
+        chunks = self.stream(chunked(each_of(lines)), check(SearchConfig, options | {"n_best": count}))
         return [each for chunk in chunks for each in chunk]
 
     def score(
         self, sources: Iterable[str], targets: Iterable[str], per_token: bool = False, **options: float | str
     ) -> list[float]:
         """The natural log-probability of each target, EOS included, given its source."""
-        sources, targets = list(_lines(sources)), list(_lines(targets))
+        sources, targets = list(each_of(sources)), list(each_of(targets))
         if len(sources) != len(targets):
             raise SeqloomError(f"there are {len(sources)} sources and {len(targets)} targets")
         chunks = self.stream_scores(
@@ -86,7 +110,9 @@ class Translator:
             for line, (best, *_) in zip(lines, found, strict=True):
                 done += 1
                 split.add(done, best.parts > 1)
-                unmarked.add(done, bool(line) and self.vocabulary.split_prefix(line)[0] not in prefixes)
+                unmarked.add(
+                    done, bool(line and not options.prefix) and self.vocabulary.split_prefix(line)[0] not in prefixes
+                )
                 unfinished.add(done, best.unfinished)
             yield found
         for note in (split, unmarked, unfinished):
@@ -131,19 +157,15 @@ class Translator:
             target = [*self._search(parts[:1], [(0, 0)], SearchConfig(beam=1))[0][0].ids, EOS]
         else:
             target = self.vocabulary.target.encode([translation.strip()])[0][: self.model.max_length]
-        weights = source_attention(self.model, Batch.from_lists(parts[:1], [target]).to(self._device)).cpu()
+        weights = source_attention(self.model, Batch.from_lists(parts[:1], [target]).to(self.device)).cpu()
         return Attention(self.vocabulary.source.pieces(parts[0]), self.vocabulary.target.pieces(target), weights)
 
     @property
     def _models(self) -> list[Transformer]:
         return [self.model, *self.partners]
 
-    @property
-    def _device(self) -> torch.device:
-        return self.model.output_weight.device
-
     def _with_prefix(self, lines: Sequence[str], options: SearchConfig) -> list[str]:
-        if options.prefix and options.prefix not in self.vocabulary.prefixes:
+        if options.prefix and options.prefix not in self.vocabulary.prefixes and not self.any_prefix:
             known = ", ".join(filter(None, self.vocabulary.prefixes))
             raise SeqloomError(f"prefix: the model was trained with {known or 'none'}, not with {options.prefix}")
         return [prefixed(options.prefix, line.strip()) for line in lines]
@@ -166,13 +188,10 @@ class Translator:
     ) -> list[list[Hypothesis]]:
         found: dict[int, list[Hypothesis]] = {}
         for rows in length_batches([len(ids) for ids in sources], options.batch_tokens // options.width):
-            source = Packed.from_lists([sources[row] for row in rows]).to(self._device)
-            limits, draws = [self._limit(sources[row]) for row in rows], None
-            if options.sample:
-                generators = (np.random.default_rng([options.seed, *places[row]]) for row in rows)
-                drawn = [each.random((max(limits), options.n_best), np.float32) for each in generators]
-                draws = torch.from_numpy(np.stack(drawn)).to(self._device)
-            hypotheses = search(self._models, source, torch.tensor(limits, device=self._device), options, draws)
+            source = Packed.from_lists([sources[row] for row in rows]).to(self.device)
+            limits = torch.tensor([self._limit(sources[row]) for row in rows], device=self.device)
+            draws = draws_for([places[row] for row in rows], limits, options)
+            hypotheses = search(self._models, source, limits, options, draws, unknown=self.writes_unknown)
             found |= zip(rows, hypotheses, strict=True)
         return [found[row] for row in range(len(sources))]
 
@@ -191,29 +210,8 @@ class Translator:
 
     @torch.inference_mode()
     def _log_probs(self, batch: Batch) -> list[float]:
-        tokens = mean_probability([model(batch.to(self._device)).log_probs for model in self._models])
+        tokens = mean_probability([model(batch.to(self.device)).log_probs for model in self._models])
         return np.add.reduceat(tokens.cpu().double().numpy(), batch.target.offsets[:-1].numpy()).tolist()
-
-
-def chunked(items: Iterable[T]) -> Iterator[list[T]]:
-    items = iter(items)
-    return iter(lambda: list(islice(items, CHUNK_LINES)), [])
-
-
-def length_batches(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
-    """Indices grouped by length, so that a group's size times its longest is at most `tokens`."""
-    order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
-    start = 0
-    while start < len(order):
-        size = max(1, tokens // lengths[order[start]])
-        yield order[start : start + size]
-        start += size
-
-
-def _lines(lines: Iterable[str]) -> Iterable[str]:
-    if isinstance(lines, str):
-        raise SeqloomError("give a list of lines, not one string")
-    return lines
 
 
 @dataclass

@@ -2,9 +2,7 @@
 
 import json
 import sys
-from itertools import count
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -12,12 +10,9 @@ from typer import Argument, Option
 import seqloom
 from seqloom.console import say
 from seqloom.errors import Interrupted, SeqloomError
-from seqloom.launch.arguments import Config, Overrides
+from seqloom.launch.arguments import AsJson, Config, Overrides
 from seqloom.launch.plot import plot
-
-if TYPE_CHECKING:
-    from seqloom.config import SearchConfig
-    from seqloom.inference.translator import Translation
+from seqloom.launch.using import evaluate, export, predict, score, translate
 
 app = typer.Typer(
     help="Train Seq2Seq Transformers: from two text files to a translator.",
@@ -29,24 +24,10 @@ app = typer.Typer(
 
 app.add_typer(plot, name="plot")
 
-Models = Annotated[
-    list[str],
-    Argument(
-        metavar="MODEL...", help="A run folder, a checkpoint, a model folder or wandb://…; several are an ensemble."
-    ),
-]
-Output = Annotated[Path | None, Option("--output", "-o", help="[default: standard output]")]
-Beam = Annotated[int | None, Option(help="Hypotheses per sentence; 1 is greedy.  [default: 5]")]
-LengthPenalty = Annotated[float | None, Option(help="Scores are divided by length to this power.  [default: 1]")]
-BatchTokens = Annotated[int | None, Option(help="Source tokens times beam, in one batch.  [default: 8192]")]
-Prefix = Annotated[str | None, Option(help="One that the model was trained with, to put before each line.")]
-Device = Annotated[str | None, Option(help="Such as cpu or cuda:1.  [default: the GPU, if there is one]")]
-AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
-
 
 @app.command()
 def train(config: Config, overrides: Overrides = None) -> None:
-    """Train a translator. The same command again resumes."""
+    """Train a model. The same command again resumes."""
     from seqloom.launch.job import leaving_verdict
 
     try:
@@ -64,99 +45,19 @@ def data(config: Config, overrides: Overrides = None, as_json: AsJson = False) -
 
     settings = load_config(config, overrides or ())
 
-    from seqloom.data.report import as_text, report
+    if settings.data.stream:
+        raise SeqloomError("data.stream has no store to prepare: set data.stream=false to make one and see its report")
 
-    facts = report(settings)
+    from seqloom.data.report import as_text, report
+    from seqloom.trainer.trial import Trial
+
+    trial, surveyed = Trial.of(settings)
+    facts = report(trial.config, surveyed, trial.prepared)
     print(json.dumps(facts) if as_json else as_text(facts))
 
 
-@app.command()
-def translate(
-    models: Models,
-    source: Annotated[Path | None, Option("--input", "-i", help="[default: standard input]")] = None,
-    output: Output = None,
-    beam: Beam = None,
-    length_penalty: LengthPenalty = None,
-    n_best: Annotated[
-        int | None, Option(help="Print this many for each line, as NUMBER, SCORE, TEXT with tabs.")
-    ] = None,
-    sample: Annotated[bool, Option("--sample", help="Draw each token by its probability, with no beam.")] = False,
-    temperature: Annotated[float | None, Option(help="Of sampling.  [default: 1]")] = None,
-    top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Sample among the likeliest tokens that make up this share.")] = None,
-    seed: Annotated[int | None, Option(help="Of sampling.  [default: 1]")] = None,
-    prefix: Prefix = None,
-    batch_tokens: BatchTokens = None,
-    device: Device = None,
-) -> None:
-    """Translate text of any size: one line out for each line in."""
-    sampling = {"sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    search = _search(
-        beam=beam, length_penalty=length_penalty, n_best=n_best, prefix=prefix, batch_tokens=batch_tokens, **sampling
-    )
-
-    from seqloom.data.text import read_lines
-    from seqloom.inference.translator import chunked
-    from seqloom.launch.lines import count_ahead, standard_input, write_answers
-
-    total = count_ahead(read_lines(source), [source], output) if source else None
-    chunks = seqloom.load(models, device).stream(chunked(read_lines(source)) if source else standard_input(), search)
-    numbers = count(1)
-
-    def answer(found: "list[Translation]") -> str:
-        number = next(numbers)
-        return "\n".join(f"{number}\t{each.score:.4f}\t{each.text}" for each in found) if n_best else found[0].text
-
-    write_answers("Translating", (list(map(answer, chunk)) for chunk in chunks), total, output)
-
-
-@app.command()
-def score(
-    models: Models,
-    source: Annotated[Path, Option(help="Sentences.")],
-    target: Annotated[Path, Option(help="Their translations, line by line.")],
-    output: Output = None,
-    per_token: Annotated[bool, Option("--per-token", help="Divide by the target's tokens.")] = False,
-    prefix: Prefix = None,
-    batch_tokens: BatchTokens = None,
-    device: Device = None,
-) -> None:
-    """Print each target's log-probability given its source, for filtering and reranking."""
-    from seqloom.data.text import read_parallel
-    from seqloom.inference.translator import chunked
-    from seqloom.launch.lines import count_ahead, write_answers
-
-    search = _search(prefix=prefix, batch_tokens=batch_tokens)
-    total = count_ahead(read_parallel(source, target), [source, target], output)
-    pairs = chunked(row[1:] for row in read_parallel(source, target))
-    chunks = seqloom.load(models, device).stream_scores(pairs, search, per_token)
-    write_answers("Scoring", ([f"{each:.6f}" for each in chunk] for chunk in chunks), total, output)
-
-
-@app.command()
-def evaluate(
-    models: Models,
-    source: Annotated[Path, Option(help="The text to translate.")],
-    reference: Annotated[Path, Option(help="Its translation, line by line.")],
-    beam: Beam = None,
-    length_penalty: LengthPenalty = None,
-    prefix: Prefix = None,
-    batch_tokens: BatchTokens = None,
-    device: Device = None,
-    as_json: AsJson = False,
-) -> None:
-    """Translate a test set, and score it with sacreBLEU."""
-    from seqloom.data.text import read_parallel
-    from seqloom.inference.metrics import Scorer
-    from seqloom.inference.translator import chunked
-
-    search = _search(beam=beam, length_penalty=length_penalty, batch_tokens=batch_tokens, prefix=prefix)
-    _, sources, references = zip(*read_parallel(source, reference), strict=True)
-    scorer = Scorer(references)
-    texts = [best.text for chunk in seqloom.load(models, device).stream(chunked(sources), search) for [best] in chunk]
-    bleu, chrf, signature = scorer.bleu(texts), scorer.chrf(texts), scorer.signature
-    line = f"BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}"
-    print(json.dumps({"bleu": bleu, "chrf": chrf, "signature": signature}) if as_json else line)
+for command in (translate, score, predict, evaluate, export):
+    app.command()(command)
 
 
 @app.command()
@@ -230,12 +131,6 @@ def job(config: Config, overrides: Overrides = None) -> None:
     from seqloom.launch.job import supervise
 
     raise typer.Exit(supervise(load_config(config, overrides or ()).out, [config, *(overrides or ())]))
-
-
-def _search(**options: float | str | None) -> "SearchConfig":
-    from seqloom.config import SearchConfig, check
-
-    return check(SearchConfig, {name: value for name, value in options.items() if value is not None})
 
 
 def main() -> None:

@@ -44,8 +44,9 @@ def supervise(out: Path, train_arguments: Sequence[str]) -> int:
     elif faults == _MOST_FAULTS_IN_A_ROW:
         say(f"error: giving up after {faults + 1} faults in a row")
         return status
-    # In any other state, the job was cancelled or SLURM is requeueing it already.
-    if slurm("squeue", "--noheader", f"--jobs={job}", "--format=%T") == "RUNNING":
+    # A running job shows as SIGNALING while it is sent a signal. In any other state, it
+    # was cancelled or SLURM is requeueing it already.
+    if slurm("squeue", "--noheader", f"--jobs={job}", "--format=%T") in ("RUNNING", "SIGNALING"):
         say(f"Requeueing job {job}")
         slurm("scontrol", "requeue", job)
     return status

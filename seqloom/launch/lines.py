@@ -10,7 +10,7 @@ from pathlib import Path
 from seqloom.console import counting
 from seqloom.data.text import decode, line_blocks
 from seqloom.errors import SeqloomError
-from seqloom.inference.translator import CHUNK_LINES, chunked
+from seqloom.inference.predictor import CHUNK_LINES, chunked
 
 _PAUSE_SECONDS = 0.1
 

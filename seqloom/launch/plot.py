@@ -52,7 +52,7 @@ def positions(
 
     if Path(config).is_dir():
         model = seqloom.load(config, "cpu").model
-        _save(draw_positions(model.encoder.positions, model.max_length), output)
+        _save(draw_positions(model.stacks[0].positions, model.max_length), output)
     else:
         settings = load_config(config, overrides or ())
         length = settings.data.max_length
@@ -78,7 +78,7 @@ def attention(
     """Where in a sentence each token of its translation looks."""
     from seqloom.diagnosis.insides import draw_attention
 
-    _save(draw_attention(seqloom.load(model).attention(sentence, target), layer), output)
+    _save(draw_attention(seqloom.load(model, task="translate").attention(sentence, target), layer), output)
 
 
 def _save(figure: "Figure", path: Path) -> None:

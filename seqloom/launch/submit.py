@@ -14,6 +14,7 @@ from seqloom.data.sources import open_corpora
 from seqloom.errors import SeqloomError
 from seqloom.files import write_text
 from seqloom.slurm import slurm
+from seqloom.tasks import find_task
 
 _MOST_NOTICE_SECONDS = 300
 
@@ -33,7 +34,8 @@ class Resources:
 
 class Submission:
     def __init__(self, config: RunConfig, resources: Resources) -> None:
-        open_corpora(config.data)  # a missing file is found before the queue
+        reader = find_task(config.task).reader(config.model)
+        open_corpora(config.data, reader.open)  # a missing file is found before the queue
         self.config, self.resources = config, resources
         self.folder = config.out / "slurm" / f"{datetime.now():%Y%m%d-%H%M%S-%f}"
 

@@ -1,6 +1,6 @@
 """Attention within packed sentences: the only place that knows where a sentence ends."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from seqloom.batch import Packed
 from seqloom.model.bins import Grid, fill_bins
+from seqloom.model.pointwise import dropped_out
+
+Relative = Callable[[Tensor], Tensor]  # distances [...] -> biases [heads, ...]
 
 _WIDEST_PLAIN_BIN = 512  # above it, keeping every weight would take too much memory
 
@@ -21,7 +24,14 @@ class Attend(Protocol):
 
 
 def within_sentences(
-    queries: Packed, keys: Packed, *, heads: int, head_dim: int, causal: bool = False, dropout: float = 0.0
+    queries: Packed,
+    keys: Packed,
+    *,
+    heads: int,
+    head_dim: int,
+    causal: bool = False,
+    dropout: float = 0.0,
+    relative: Relative | None = None,
 ) -> Attend:
     """Lets sentence i of `queries` attend to sentence i of `keys`, by the fastest kernel that can."""
     device = queries.ids.device
@@ -29,17 +39,18 @@ def within_sentences(
         device.type == "cuda"
         and torch.is_autocast_enabled("cuda")
         and not dropout
+        and not relative
         and head_dim % 8 == 0
         and head_dim <= 256
         and torch.cuda.get_device_capability(device) >= (8, 0)
     )
     if flash:
         return FlashAttention(queries, keys, causal)
-    return BinnedAttention(queries, keys, heads, causal, dropout)
+    return BinnedAttention(queries, keys, heads, causal, dropout, relative)
 
 
 class FlashAttention:
-    """One variable-length kernel over all sentences: CUDA, 16-bit, and no dropout."""
+    """One variable-length kernel over all sentences: CUDA, 16-bit, and no dropout or bias."""
 
     def __init__(self, queries: Packed, keys: Packed, causal: bool) -> None:
         self.layout = queries.offsets, keys.offsets, int(queries.lengths.max()), int(keys.lengths.max())
@@ -57,18 +68,24 @@ class FlashAttention:
 class BinnedAttention:
     """Attention within bins of a few sentences each, which are padded for this one operation only."""
 
-    def __init__(self, queries: Packed, keys: Packed, heads: int, causal: bool, dropout: float) -> None:
+    def __init__(
+        self, queries: Packed, keys: Packed, heads: int, causal: bool, dropout: float, relative: Relative | None = None
+    ) -> None:
         query_places, key_places, widths = fill_bins(queries.lengths, keys.lengths)
         self.queries = Grid(queries, query_places, widths, heads)
         self.keys = self.queries if keys is queries else Grid(keys, key_places, widths, heads)
         self.heads, self.dropout = heads, dropout
-        self.plain = queries.ids.is_cpu and not dropout and widths[0] <= _WIDEST_PLAIN_BIN
+        self.plain = queries.ids.is_cpu and widths[0] <= _WIDEST_PLAIN_BIN
         self.masks = []  # for each width, [bins, 1, width, width]: true where a query sees a key
         for asking, asked in zip(self.queries.sentences, self.keys.sentences, strict=True):
             sees = (asking[:, :, None] == asked[:, None]) | (asking[:, :, None] < 0)  # padding must see something
             sees = sees & np.tri(asking.shape[1], dtype=bool) if causal else sees
             self.masks.append(torch.from_numpy(sees)[:, None].to(queries.ids.device))
         self._biases: list[Tensor] = []
+        self.relative = None  # [heads, widest, widest]. A sentence lies in one piece, so places give its distances
+        if relative:
+            places = torch.arange(widths[0], device=queries.ids.device)
+            self.relative = relative(places - places[:, None])
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # The number of widths changes with every batch. As a decorator, `disable` would load the compiler for all.
@@ -80,19 +97,23 @@ class BinnedAttention:
         flat = self.queries.pad(query.to(dtype)), self.keys.pad(key.to(dtype)), self.keys.pad(value)
         with torch.autocast("cpu", enabled=False):
             if self.plain:
-                self._biases = self._biases or [self._as_bias(mask, dtype) for mask in self.masks]
-                return self.queries.unpad(_PlainAttention.apply(*flat, self._biases))
+                with torch.no_grad():
+                    self._biases = self._biases or [self._as_bias(mask, dtype).flatten(0, 1) for mask in self.masks]
+                return self.queries.unpad(_PlainAttention.apply(*flat, self.relative, self._biases, self.dropout))
             # On the CPU, SDPA is several times faster in fp32 than in 16 bits.
             wide = [x.to(torch.promote_types(dtype, torch.float32)) if x.is_cpu else x for x in flat]
+            masks = self.masks if self.relative is None else [self._as_bias(mask, wide[0].dtype) for mask in self.masks]
             attended = [
                 F.scaled_dot_product_attention(q, k, v, mask, self.dropout).flatten(0, 2)
-                for mask, q, k, v in zip(self.masks, *map(self._by_width, wide), strict=True)
+                for mask, q, k, v in zip(masks, *map(self._by_width, wide), strict=True)
             ]
         return self.queries.unpad(torch.cat(attended).to(dtype))
 
     def _as_bias(self, mask: Tensor, dtype: torch.dtype) -> Tensor:
-        bias = torch.zeros(mask.shape, dtype=dtype).masked_fill_(~mask, -torch.inf)
-        return bias.expand(-1, self.heads, -1, -1).flatten(0, 1)
+        """[bins, heads, width, width]."""
+        width = mask.shape[-1]
+        seen = torch.zeros(()) if self.relative is None else self.relative[:, :width, :width]
+        return torch.where(mask, seen.to(dtype), -torch.inf).expand(-1, self.heads, -1, -1)
 
     def _by_width(self, flat: Tensor) -> list[Tensor]:
         shapes = [torch.Size([len(mask), self.heads, mask.shape[-1]]) for mask in self.masks]
@@ -103,28 +124,48 @@ class BinnedAttention:
 class _PlainAttention(torch.autograd.Function):
     """softmax(q k' / sqrt(head_dim) + bias) v as batched products, which on short rows beat the CPU's SDPA.
 
-    The gradient is written out so that each product lands in its place, with no copy.
+    The gradient is written out so that each product lands in its place, with no copy. `biases` has `relative` in it
+    already, which is given only to take its gradient.
     """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, biases: list[Tensor]) -> Tensor:
-        attended, weights = torch.empty_like(query), []
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        relative: Tensor | None,
+        biases: list[Tensor],
+        dropout: float,
+    ) -> Tensor:
+        attended, weights, kept = torch.empty_like(query), [], []
         for bias, q, k, v, out in _in_step(biases, query, key, value, attended):
             weights.append(torch.baddbmm(bias, q, k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1))
-            torch.bmm(weights[-1], v, out=out)
-        ctx.save_for_backward(query, key, value, *weights)
+            kept.append(dropped_out(weights[-1], dropout) if dropout else weights[-1])
+            torch.bmm(kept[-1], v, out=out)
+        ctx.save_for_backward(query, key, value, relative, *weights, *kept)
+        ctx.dropout = dropout
         return attended
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        query, key, value, *weights = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None, None, None]:
+        query, key, value, relative, *squares = ctx.saved_tensors
+        weights, after_dropout = squares[: len(squares) // 2], iter(squares[len(squares) // 2 :])
         grads = torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
+        d_relative = torch.zeros_like(relative) if ctx.needs_input_grad[3] else None
         for weight, q, k, v, d_out, d_q, d_k, d_v in _in_step(weights, query, key, value, grad, *grads):
-            torch.bmm(weight.mT, d_out, out=d_v)
-            d_scores = torch._softmax_backward_data(d_out @ v.mT, weight, -1, weight.dtype).mul_(q.shape[-1] ** -0.5)
-            torch.bmm(d_scores, k, out=d_q)
+            torch.bmm((kept := next(after_dropout)).mT, d_out, out=d_v)
+            if ctx.dropout:
+                d_scores = (d_out @ v.mT).mul_(kept)
+                d_scores.addcmul_(weight, d_scores.sum(-1, keepdim=True), value=-1)
+            else:
+                d_scores = torch._softmax_backward_data(d_out @ v.mT, weight, -1, weight.dtype)
+            if d_relative is not None:
+                width = weight.shape[-1]
+                d_relative[:, :width, :width] += d_scores.unflatten(0, (-1, len(relative))).sum(0)
+            torch.bmm(d_scores.mul_(q.shape[-1] ** -0.5), k, out=d_q)
             torch.bmm(d_scores.mT, q, out=d_k)
-        return *grads, None
+        return *grads, d_relative, None, None
 
 
 def _in_step(squares: list[Tensor], *flat: Tensor) -> Iterator[tuple[Tensor, ...]]:

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from seqloom.batch import Packed
 from seqloom.model.layers import KeyValue
-from seqloom.model.linear import linear
-from seqloom.model.transformer import Transformer
+from seqloom.model.transformer import Generative
 
 _GROWTH = 1.5
 
@@ -46,15 +45,16 @@ class CachedDecoder:
     A sentence's hypotheses are its queries, so they share one copy of the source and of their common past.
     """
 
-    def __init__(self, model: Transformer, source: Packed) -> None:
+    def __init__(self, model: Generative, source: Packed) -> None:
         self.model, self.position = model, 0
         places = torch.arange(source.lengths.max(), device=source.ids.device)
         real = places < source.offsets.diff()[:, None]  # [sentences, longest]
         tokens, self.mask = (source.offsets[:-1, None] + places) * real, real[:, None, None]
         memories = model.encode(source)  # to be [sentences, heads, longest, head_dim]
         self.memories = [KeyValue(*(x[tokens].transpose(1, 2).contiguous() for x in memory)) for memory in memories]
-        self.caches = [KeyValueCache() for _ in self.memories]
+        self.caches = [KeyValueCache() for _ in model.decoder.layers]
         self.ancestry = real.new_zeros(len(real), 0)  # [hypotheses, cached tokens]: which are its own
+        self.cached_positions = places[:0]
 
     def step(self, ids: Tensor) -> Tensor:
         """The newest ids [hypotheses] -> log-probabilities of the next [hypotheses, vocab]."""
@@ -62,9 +62,12 @@ class CachedDecoder:
         self.position += 1
         newest = torch.eye(len(ids) // sentences, dtype=torch.bool, device=ids.device).repeat(sentences, 1)
         self.ancestry = torch.cat([self.ancestry, newest], 1)
-        attend_past = [partial(self._attend_past, cache) for cache in self.caches]
+        self.cached_positions = torch.cat([self.cached_positions, positions[: newest.shape[1]]])
+        relative = self.model.decoder.positions.relative
+        bias = relative(self.cached_positions[None] - positions[0]) if relative else None  # [heads, 1, cached tokens]
+        attend_past = [partial(self._attend_past, cache, bias) for cache in self.caches]
         states = self.model.decode(ids, positions, attend_past, partial(self._attend, self.mask), self.memories)
-        logits = linear(states, self.model.output_weight)
+        logits = self.model.logits(states)
         return torch.log_softmax(logits, -1, out=logits)
 
     def select(self, parents: Tensor, sentences: Tensor) -> None:
@@ -79,13 +82,17 @@ class CachedDecoder:
             self.mask = self.mask[: len(sentences)]
             self.memories = [KeyValue(key[: len(sentences)], value[: len(sentences)]) for key, value in self.memories]
 
-    def _attend_past(self, cache: KeyValueCache, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend_past(
+        self, cache: KeyValueCache, bias: Tensor | None, query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
         past = cache.add(self._by_sentence(key), self._by_sentence(value))
-        return self._attend(self.ancestry.unflatten(0, (len(self.mask), 1, -1)), query, *past)
+        return self._attend(self.ancestry.unflatten(0, (len(self.mask), 1, -1)), query, *past, bias)
 
-    def _attend(self, mask: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend(self, mask: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
         """With so few queries, plain products take half the time of SDPA."""
         scores = self._by_sentence(query * query.shape[-1] ** -0.5) @ key.mT
+        if bias is not None:
+            scores += bias
         return (scores.where(mask, -torch.inf).softmax(-1) @ value).transpose(1, 2).flatten(0, 1)
 
     def _by_sentence(self, x: Tensor) -> Tensor:
@@ -96,7 +103,7 @@ class CachedDecoder:
 class Ensemble:
     """Decodes with the mean of several models' probabilities."""
 
-    def __init__(self, models: Sequence[Transformer], source: Packed) -> None:
+    def __init__(self, models: Sequence[Generative], source: Packed) -> None:
         self.decoders = [CachedDecoder(model, source) for model in models]
 
     def step(self, ids: Tensor) -> Tensor:

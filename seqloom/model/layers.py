@@ -1,6 +1,7 @@
 """The Transformer's blocks. Activations are flat: [tokens, d_model], with all sentences end to end."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,8 +17,10 @@ from seqloom.model.positions import Rotation
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
+    "swish": F.silu,
     "swiglu": F.silu,
     "geglu": F.gelu,
+    "geglu_tanh": partial(F.gelu, approximate="tanh"),
 }
 
 
@@ -39,12 +42,12 @@ def in_compute_precision(x: Tensor) -> Tensor:
 class MultiHeadAttention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.head_shape = (config.heads, config.head_dim)
-        self.query = Linear(config.d_model, config.d_model, config.bias)
+        self.head_shape, width = (config.heads, config.head_dim), config.heads * config.head_dim
+        self.query = Linear(config.d_model, width, config.bias)
         # Softmax would cancel a key's bias, and Adam would turn its gradient's rounding noise into steps.
-        self.key = Linear(config.d_model, config.d_model, bias=False)
-        self.value = Linear(config.d_model, config.d_model, config.bias)
-        self.output = Linear(config.d_model, config.d_model, config.bias)
+        self.key = Linear(config.d_model, width, bias=False)
+        self.value = Linear(config.d_model, width, config.bias)
+        self.output = Linear(width, config.d_model, config.bias)
 
     def remember(self, context: Tensor) -> KeyValue:
         """[tokens, d_model] -> keys and values, each [tokens, heads, head_dim]."""
@@ -64,9 +67,8 @@ class MultiHeadAttention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        gated = config.activation.endswith("glu")
         self.activation = _ACTIVATIONS[config.activation]
-        self.gate = Linear(config.d_model, config.d_ff, config.bias) if gated else None
+        self.gate = Linear(config.d_model, config.d_ff, config.bias) if config.gated else None
         self.up = Linear(config.d_model, config.d_ff, config.bias)
         self.dropout = Dropout(config.ff_dropout)
         self.down = Linear(config.d_ff, config.d_model, config.bias)
@@ -97,6 +99,8 @@ class Residual(nn.Module):
 
 
 class EncoderLayer(nn.Module):
+    """Under a causal mask, it is also the layer of a decoder that has no source."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.self_attention, self.self_residual = MultiHeadAttention(config), Residual(config)

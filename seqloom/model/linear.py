@@ -1,4 +1,4 @@
-"""Matrix products for inference."""
+"""torch's linear layer and embedding, quicker to run and to load."""
 
 import torch
 import torch.nn.functional as F
@@ -18,3 +18,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x) if self.training else linear(x, self.weight, self.bias)
+
+
+class Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        if not self.weight.is_meta:  # drawing there would import torch's compiler, which takes seconds
+            super().reset_parameters()

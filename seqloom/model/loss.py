@@ -21,15 +21,17 @@ class Loss(NamedTuple):
     hits: Tensor  # [tokens], 1 where no token is more likely than the label
 
 
-def smoothed_cross_entropy(states: Tensor, weight: Tensor, labels: Tensor, smoothing: float) -> Loss:
-    """states [tokens, d_model], weight [vocab, d_model], labels [tokens].
+def smoothed_cross_entropy(
+    states: Tensor, weight: Tensor, labels: Tensor, smoothing: float, bias: Tensor | None = None, first: int = 0
+) -> Loss:
+    """states [tokens, d_model], weight [vocab, d_model], labels [tokens], bias [vocab].
 
-    The total equals `F.cross_entropy(states @ weight.T, labels, ignore_index=PAD, reduction="sum",
-    label_smoothing=smoothing)`, and never holds more than a chunk of the logits.
+    The total equals `F.cross_entropy(F.linear(states, weight, bias), labels, ignore_index=PAD, reduction="sum",
+    label_smoothing=smoothing)` over the classes from `first` on, and never holds more than a chunk of the logits.
     """
     with torch.autocast(states.device.type, enabled=False):
-        real = (labels != PAD).to(weight.dtype)
-        return Loss(*_ChunkedLoss.apply(states, weight, labels, real, smoothing, torch.is_grad_enabled()))
+        real, classes = (labels != PAD).to(weight.dtype), (labels - first).clamp(min=0)
+        return Loss(*_ChunkedLoss.apply(states, weight, bias, classes, real, smoothing, first, torch.is_grad_enabled()))
 
 
 def _chunk_rows(states: Tensor, vocab: int) -> int:
@@ -43,21 +45,37 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, labels: Tensor, real: Tensor, smoothing: float, learn: bool
+        ctx: Any,
+        states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        real: Tensor,
+        smoothing: float,
+        first: int,
+        learn: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        narrow_weight, wide = weight.to(states.dtype), weight.dtype
+        narrow_weight, wide, classes = weight[first:].to(states.dtype), weight.dtype, len(weight) - first
         # Smoothing needs only the mean logit, which is the logit of the mean embedding.
-        all_states, mean_embedding = real @ states.to(wide), weight.mean(0)
+        all_states, mean_embedding = real @ states.to(wide), weight[first:].mean(0)
         loss = -smoothing * all_states @ mean_embedding
-        grad_states = torch.outer(real, -smoothing * mean_embedding)
-        grad_weight = (-smoothing / len(weight) * all_states).repeat(len(weight), 1)
+        grad_states, grad_weight, grad_bias = torch.outer(real, -smoothing * mean_embedding), None, None
+        if learn and ctx.needs_input_grad[1]:
+            grad_weight = (-smoothing / classes * all_states).repeat(len(weight), 1)
+            grad_weight[:first] = 0
+        if bias is not None:
+            loss -= smoothing * real.sum() * bias[first:].mean()
+            grad_bias = (-smoothing / classes * real.sum()).repeat(len(bias))
+            grad_bias[:first] = 0
         log_probs, hits = real.clone(), real.clone()
-        rows = _chunk_rows(states, len(weight))
-        buffer = states.new_empty(min(rows, len(states)), len(weight))
+        rows = _chunk_rows(states, classes)
+        buffer = states.new_empty(min(rows, len(states)), classes)
         for start in range(0, len(states), rows):
             chunk = slice(start, start + rows)
             x, counted = states[chunk], real[chunk]
-            logits = torch.mm(x, narrow_weight.T, out=buffer[: len(x)])  # [rows, vocab]
+            logits = torch.mm(x, narrow_weight.T, out=buffer[: len(x)])  # [rows, classes]
+            if bias is not None:
+                logits += bias[first:].to(x.dtype)
             label = torch.arange(len(x), device=x.device), labels[chunk]  # `scatter_` would copy 16-bit logits
             top, right = logits.amax(-1), logits[label].to(wide)
             probabilities = torch.softmax(logits, -1, out=logits)
@@ -71,16 +89,22 @@ class _ChunkedLoss(torch.autograd.Function):
                 probabilities[label] = (probabilities[label].to(wide) - (1 - smoothing)).to(x.dtype)
                 grad_logits, counted = probabilities, counted[:, None].to(x.dtype)
                 grad_states[chunk] += (grad_logits @ narrow_weight).mul_(counted)
-                # In parts, as adding 16 bits to 32 makes a 32-bit copy.
-                parts = (grad_logits.T @ (x * counted)).split(_ROWS_ADDED_AT_ONCE if x.is_cpu else len(weight))
-                for total, part in zip(grad_weight.split(len(parts[0])), parts, strict=True):
-                    total += part
-        ctx.save_for_backward(grad_states, grad_weight)
+                if grad_weight is not None:
+                    _add_in_parts(grad_weight[first:], grad_logits.T @ (x * counted))
+                if grad_bias is not None:
+                    grad_bias[first:] += (counted.T @ grad_logits)[0]
+        ctx.save_for_backward(grad_states, grad_weight, grad_bias)
         ctx.mark_non_differentiable(log_probs, hits)
         return loss, log_probs, hits
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, None, None, None, None]:
-        grad_states, grad_weight = ctx.saved_tensors
-        return grad_states.mul_(grad), grad_weight.mul_(grad), None, None, None, None
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if each is None else each.mul_(grad) for each in ctx.saved_tensors), *[None] * 5
+
+
+def _add_in_parts(total: Tensor, more: Tensor) -> None:
+    """On the CPU, adding 16 bits to 32 makes a 32-bit copy."""
+    rows = _ROWS_ADDED_AT_ONCE if total.is_cpu else len(total)
+    for part, addend in zip(total.split(rows), more.split(rows), strict=True):
+        part += addend

@@ -20,13 +20,25 @@ class Dropout(nn.Dropout):
         """`x` with dropout, plus `onto`."""
         if not (self.training and self.p and _is_eager_cpu(x)):
             return super().forward(x) if onto is None else onto + super().forward(x)
-        # Eight draws from each random word, where torch draws one number at a time. A byte gives rates in 256ths,
-        # so each mask takes one of the two next to `p`, at random, and on average the rate is `p`.
-        seed = int(torch.randint(2**62, ()))  # so torch's generator still decides the mask
-        words = np.random.SFC64(seed).random_raw(x.numel() // 8 + 2)
-        dropped = min(255, int(256 * self.p + words[-1] / 2**64))
-        keep = torch.from_numpy((words.view(np.uint8)[: x.numel()] >= dropped).view(np.uint8)).view(x.shape)
-        return _Masked.apply(x, onto, keep, 256 / (256 - dropped))
+        return _Masked.apply(x, onto, *_draw_mask(x, self.p))
+
+
+def dropped_out(x: Tensor, rate: float) -> Tensor:
+    """On the CPU, for a caller that takes its own gradient."""
+    return _add_masked(x.new_zeros(()), x, *_draw_mask(x, rate))
+
+
+def _draw_mask(x: Tensor, rate: float) -> tuple[Tensor, float]:
+    """A byte for each value, 1 to keep it, and the scale that keeps the mean.
+
+    Each random word gives eight draws, where torch draws one number at a time. A byte gives rates in 256ths, so each
+    mask takes one of the two next to `rate`, at random, and on average the rate is right.
+    """
+    seed = int(torch.randint(2**62, ()))  # so torch's generator still decides the mask
+    words = np.random.SFC64(seed).random_raw(x.numel() // 8 + 2)
+    dropped = min(255, int(256 * rate + words[-1] / 2**64))
+    keep = torch.from_numpy((words.view(np.uint8)[: x.numel()] >= dropped).view(np.uint8)).view(x.shape)
+    return keep, 256 / (256 - dropped)
 
 
 class _Masked(torch.autograd.Function):

@@ -1,11 +1,13 @@
 """How a token's place in its sentence reaches the model."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from seqloom.config import ModelConfig
+from seqloom.model.linear import Embedding
 
 
 class Rotation(NamedTuple):
@@ -20,20 +22,45 @@ class Rotation(NamedTuple):
         return torch.addcmul(x * self.cos.to(x.dtype), partners, self.sin.to(x.dtype))
 
 
+class RelativeBias(Embedding):
+    """What each head adds to a score, by the key's distance. Far ones share buckets (Raffel et al. 2020)."""
+
+    def __init__(self, config: ModelConfig, causal: bool) -> None:
+        super().__init__(config.relative_buckets, config.heads)
+        self.causal, self.farthest = causal, config.relative_distance
+
+    def forward(self, offsets: Tensor) -> Tensor:
+        """The key's position less the query's [...] -> [heads, ...]."""
+        buckets = self.num_embeddings if self.causal else self.num_embeddings // 2  # for one direction
+        distances, near = (-offsets).clamp(min=0) if self.causal else offsets.abs(), buckets // 2
+        far = (distances.clamp(min=near) / near).log() / math.log(self.farthest / near) * (buckets - near)
+        bucket = torch.where(distances < near, distances, (near + far.long()).clamp(max=buckets - 1))
+        return super().forward(bucket if self.causal else bucket + buckets * (offsets > 0)).movedim(-1, 0)
+
+
 class PositionalEncoding(nn.Module):
-    def __init__(self, config: ModelConfig, max_length: int) -> None:
+    def __init__(self, config: ModelConfig, max_length: int, causal: bool = False) -> None:
         super().__init__()
         self.rotary = config.positions == "rotary"
         self.width = config.head_dim if self.rotary else config.d_model
-        self.table = nn.Embedding(max_length, config.d_model) if config.positions == "learned" else None
+        self.table = Embedding(max_length, config.d_model) if config.positions == "learned" else None
+        self.relative = RelativeBias(config, causal) if config.positions == "relative" else None
 
     def forward(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Rotation | None]:
         """x [tokens, d_model], positions [tokens] -> x with positions added, or with its rotation."""
+        if self.relative is not None:  # attention applies it
+            return x, None
         if self.table is not None:
             return x + self.table(positions), None
-        frequencies = 10000.0 ** (torch.arange(0, self.width, 2, device=x.device, dtype=x.dtype) / -self.width)
-        angles = positions[:, None] * frequencies  # [tokens, width / 2]
-        sin, cos = angles.sin(), angles.cos()
+        table = sinusoids(positions, self.width, x.dtype)
         if self.rotary:
-            return x, Rotation(torch.cat([cos, cos], -1)[:, None], torch.cat([-sin, sin], -1)[:, None])
-        return x + torch.cat([sin, cos], -1), None  # all sines first, as in Marian and Pegasus
+            sin, cos = table[:, None].chunk(2, -1)
+            return x, Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+        return x + table, None
+
+
+def sinusoids(positions: Tensor, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """[tokens] -> [tokens, width]. All sines come first, as in Marian and Pegasus."""
+    frequencies = 10000.0 ** (torch.arange(0, width, 2, device=positions.device, dtype=dtype) / -width)
+    angles = positions[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], -1)

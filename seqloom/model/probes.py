@@ -5,6 +5,7 @@ from torch import Tensor
 
 from seqloom.batch import Batch, Packed
 from seqloom.model.attention import within_sentences
+from seqloom.model.network import Network
 from seqloom.model.transformer import Transformer
 
 
@@ -17,7 +18,7 @@ def source_attention(model: Transformer, pair: Batch) -> Tensor:
         weights.append((torch.einsum("thd,shd->hts", query, key) / config.head_dim**0.5).softmax(-1))
         return torch.einsum("hts,shd->thd", weights[-1], value)
 
-    attend_past = within_sentences(target, target, heads=config.heads, head_dim=config.head_dim, causal=True)
+    attend_past = model.decoder.attend(target)
     memories = model.encode(pair.source)
     model.decode(target.ids, target.positions, [attend_past] * len(memories), attend_source, memories)
     return torch.stack(weights)
@@ -32,7 +33,7 @@ def visible(queries: Packed, keys: Packed, causal: bool = False) -> Tensor:
 
 
 @torch.no_grad()
-def output_shapes(model: Transformer, batch: Batch) -> list[tuple[str, tuple[int, ...], int]]:
+def output_shapes(model: Network, batch: Batch) -> list[tuple[str, tuple[int, ...], int]]:
     """The name, output shape and parameter count of each embedding, layer and sublayer, in the order they finish."""
     found: list[tuple[str, tuple[int, ...], int]] = []
     names = {

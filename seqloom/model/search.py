@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from seqloom.batch import BOS, EOS, PAD, UNK, Packed
 from seqloom.config import SearchConfig
 from seqloom.model.decoding import Ensemble
-from seqloom.model.transformer import Transformer
+from seqloom.model.transformer import Generative
 
 _BLOCK = 64
 
@@ -23,13 +24,20 @@ class Hypothesis:
 
 @torch.inference_mode()
 def search(
-    models: Sequence[Transformer], source: Packed, limits: Tensor, options: SearchConfig, draws: Tensor | None = None
+    models: Sequence[Generative],
+    source: Packed,
+    limits: Tensor,
+    options: SearchConfig,
+    draws: Tensor | None = None,
+    prompts: Tensor | None = None,
+    unknown: bool = False,
 ) -> list[list[Hypothesis]]:
     """Each sentence's `n_best` translations, best first, of at least one token and at most `limits` with EOS.
 
     A hypothesis that ends keeps its place in the beam, so early, unlikely endings cannot stop the search
     before the best one is complete. No decision depends on another sentence of the batch. To sample, give
-    `draws` [sentences, longest limit, n_best], uniform in [0, 1).
+    `draws` [sentences, longest limit, n_best], uniform in [0, 1). `prompts` [sentences, longest] has the ids that
+    each must begin with, and then PAD. `unknown` lets UNK be chosen.
     """
     decoder, device, penalty = Ensemble(models, source), limits.device, options.length_penalty
     found: list[list[Hypothesis]] = [[] for _ in limits]
@@ -42,7 +50,11 @@ def search(
     while len(sentences):
         length = ids.shape[1]
         log_probs = decoder.step(ids[:, -1]).unflatten(0, totals.shape)
-        _forbid(log_probs, length, must_end=(limits == length).nonzero()[:, 0])
+        log_probs[..., [PAD, BOS, *[UNK] * (not unknown), *[EOS] * (length == 1)]] = -inf
+        forced = torch.where(limits == length, EOS, PAD)
+        if prompts is not None and length <= prompts.shape[1]:
+            forced = torch.maximum(forced, prompts[sentences, length - 1])
+        _force(log_probs, forced)
         if draws is None:
             totals, parents, tokens = _extend(totals, log_probs, places, options.width)
         else:
@@ -68,6 +80,17 @@ def search(
     return [sorted(each, key=lambda one: -one.score)[: options.n_best] or [Hypothesis([], -inf)] for each in found]
 
 
+def draws_for(places: Sequence[Sequence[int]], limits: Tensor, options: SearchConfig) -> Tensor | None:
+    """If `options` ask for samples. A sentence's depend on the seed and its place in the input alone."""
+    if not options.sample:
+        return None
+    shape, generators = (
+        (int(limits.max()), options.n_best),
+        (np.random.default_rng([options.seed, *at]) for at in places),
+    )
+    return torch.from_numpy(np.stack([each.random(shape, np.float32) for each in generators])).to(limits.device)
+
+
 def _closing_ranks(staying: Tensor) -> Tensor:
     """The rows that stay, with the last of them moved into the gaps, so that most keep their place."""
     rows = staying.nonzero()[:, 0]
@@ -76,12 +99,12 @@ def _closing_ranks(staying: Tensor) -> Tensor:
     return order
 
 
-def _forbid(log_probs: Tensor, length: int, must_end: Tensor) -> None:
-    """log_probs [sentences, hypotheses, vocab]: rule out the tokens that cannot come at `length`."""
-    log_probs[..., [PAD, BOS, UNK, EOS] if length == 1 else [PAD, BOS, UNK]] = -inf
-    ending = log_probs[must_end, :, EOS]
-    log_probs[must_end] = -inf
-    log_probs[must_end, :, EOS] = ending
+def _force(log_probs: Tensor, tokens: Tensor) -> None:
+    """log_probs [sentences, hypotheses, vocab]: leave each sentence only its token, unless that is PAD."""
+    rows = tokens.nonzero()[:, 0]
+    kept = log_probs[rows, :, tokens[rows]]
+    log_probs[rows] = -inf
+    log_probs[rows, :, tokens[rows]] = kept
 
 
 def _extend(totals: Tensor, log_probs: Tensor, places: Tensor, beam: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,7 +8,7 @@ from time import monotonic, time_ns
 from typing import Any
 
 from seqloom.config import RunConfig
-from seqloom.config.schema import ARTIFACT
+from seqloom.config.kinds import ARTIFACT
 from seqloom.errors import SeqloomError
 from seqloom.files import delete
 from seqloom.tracking.session import FINISH_SECONDS, client_files_in, obstacle, sparing

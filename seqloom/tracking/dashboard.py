@@ -13,7 +13,8 @@ from typing import Any
 
 from seqloom.config import RunConfig
 from seqloom.files import write_text
-from seqloom.inference.translator import Attention
+from seqloom.inference.predictor import Predictor
+from seqloom.inference.translator import Attention, Translator
 from seqloom.tracking import session
 from seqloom.tracking.artifacts import Uploader
 from seqloom.tracking.session import sparing
@@ -61,14 +62,14 @@ class Dashboard:
     def log(self, row: dict[str, float]) -> None:
         self._later(f"take update {row['step']}", lambda: self._log(row))
 
-    def show(self, step: int, samples: Sequence[Sample], attention: Callable[[], Attention], last: bool) -> None:
+    def show(self, step: int, samples: Sequence[Sample], predictor: Predictor[Any], last: bool) -> None:
         """They go with the next row."""
-        if self._run and self._config.wandb.samples:
+        if self._run and self._config.wandb.samples and samples:
             self._later("take the samples", lambda: self._add_table(step, samples))
-            if last or monotonic() - self._drawn >= _SECONDS_BETWEEN_PICTURES:
+            if isinstance(predictor, Translator) and (last or monotonic() - self._drawn >= _SECONDS_BETWEEN_PICTURES):
                 self._drawn = monotonic()
                 with sparing("get the attention"):
-                    self._later("take the picture", partial(self._add_picture, attention()))
+                    self._later("take the picture", partial(self._add_picture, predictor.attention(samples[0][1])))
 
     def alert(self, title: str, text: str) -> None:
         self._later("send an alert", lambda: self._run.alert(title, text[:4000], level="WARN"))

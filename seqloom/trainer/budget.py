@@ -22,7 +22,9 @@ def fit_to_budget(engine: Engine, start: Start, began: float, beat: Callable[[],
     config, ranks = start.config, engine.ranks
     train, budget = config.train, 60 * (config.train.minutes or 0)
     times, epochs = _rehearse(engine, start, min(_TRIAL_SHARE * budget, _MOST_TRIAL_SECONDS), beat)
-    validation = start.validation.expected_seconds(engine.whole_model(), ranks) * (2 if train.ema else 1)
+    validation = start.validation.expected_seconds(start.predictor(engine.whole_model()), ranks) * (
+        2 if train.ema else 1
+    )
     # Early updates also build kernels and touch new memory, so the quicker ones tell of the rest.
     full, plain = (sorted(part)[len(part) // 4] + validation / train.eval_every for part in (times[::2], times[1::2]))
     pace = (epochs[-1] - epochs[0]) / (len(epochs) - 1)

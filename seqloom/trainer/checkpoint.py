@@ -17,8 +17,8 @@ from seqloom.config import RunConfig, stored_config
 from seqloom.console import say
 from seqloom.errors import SeqloomError
 from seqloom.files import commit, delete, read_json, reading, scratch_for, write_json
-from seqloom.inference.folder import WEIGHTS, save_tensors, save_translator
-from seqloom.inference.translator import Translator
+from seqloom.inference.folder import WEIGHTS, save_model, save_tensors
+from seqloom.inference.predictor import Predictor
 from seqloom.trainer.engine import Engine
 from seqloom.trainer.engine.ranks import Channel
 from seqloom.trainer.engine.update import LossScale
@@ -86,8 +86,10 @@ class Checkpoint:
 class CheckpointWriter:
     """Copies the state to the host, and writes it on another thread while training goes on."""
 
-    def __init__(self, engine: Engine, translator: Translator, digests: dict[str, str], until_done: ExitStack) -> None:
-        self.engine, self.translator, self.digests = engine, translator, digests
+    def __init__(
+        self, engine: Engine, predictor: Predictor[Any], digests: dict[str, str], until_done: ExitStack
+    ) -> None:
+        self.engine, self.predictor, self.digests = engine, predictor, digests
         self._channel = Channel(engine.ranks.rank, engine.ranks.count)
         self._thread = until_done.enter_context(ThreadPoolExecutor(1, thread_name_prefix="checkpoint"))
         self._writing: Future[None] | None = None
@@ -114,7 +116,7 @@ class CheckpointWriter:
             "loss_scale": asdict(engine.loss_scale) if engine.loss_scale else None,
         }
         self._writing = self._thread.submit(
-            self._write, folder, replace(self.translator), weights, others, manifest, then
+            self._write, folder, replace(self.predictor), weights, others, manifest, then
         )
 
     def check(self) -> None:
@@ -130,7 +132,7 @@ class CheckpointWriter:
     def _write(
         self,
         folder: Path,
-        translator: Translator,
+        predictor: Predictor[Any],
         weights: dict[str, Tensor],
         others: dict[str, dict[str, Tensor]],
         manifest: dict[str, Any],
@@ -140,7 +142,7 @@ class CheckpointWriter:
         scratch = channel.on_main(partial(scratch_for, folder))
 
         def write_share() -> dict[str, str]:
-            paths = save_translator(translator, weights, scratch) if channel.is_main else []
+            paths = save_model(predictor, weights, scratch) if channel.is_main else []
             paths += [save_tensors(tensors, scratch / name) for name, tensors in others.items() if tensors]
             return {path.name: _sha256(path) for path in paths}
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from seqloom.config import RunConfig
 from seqloom.config.data import listed
+from seqloom.config.model import SHAPE_KEYS
 from seqloom.errors import SeqloomError
 
 # Paths are compared through the digests of their content.
-_PATHS = ("data.train*", "data.valid*", "data.tokenizer*", "train.from")
+_PATHS = ("data.train*", "data.valid*", "data.tokenizer*", "train.from", "model.init")
 _FREE_ON_RESUME = (
     "out",
     "hardware.*",
@@ -46,9 +47,15 @@ def is_same_experiment(old: RunConfig, new: RunConfig) -> bool:
 
 def check_fork(old: RunConfig, new: RunConfig) -> None:
     """A fork keeps the weights and the tokenizer, and so the settings that shaped them."""
-    fixed: tuple[str, ...] = ("model.*", "data.vocab_size", "data.vocabulary", "data.symbols")
+    fixed: tuple[str, ...] = (
+        "task",
+        *(f"model.{key}" for key in SHAPE_KEYS),
+        "data.vocab_size",
+        "data.vocabulary",
+        "data.symbols",
+    )
     fixed += ("data.max_length",) if old.model.positions == "learned" else ()
-    changes = [change for key, change in _changes(old, new).items() if _matches(key, fixed) and "dropout" not in key]
+    changes = [change for key, change in _changes(old, new).items() if _matches(key, fixed)]
     _refuse(f"{new.train.fork_from} holds a different model", changes, "A fork cannot change these.")
 
 

@@ -13,8 +13,8 @@ from seqloom.console import say
 from seqloom.data.loader import Update
 from seqloom.data.plan import Position
 from seqloom.errors import Interrupted
-from seqloom.inference.translator import Translator
-from seqloom.model.transformer import Transformer
+from seqloom.inference.metrics import as_line
+from seqloom.model.network import Network
 from seqloom.tracking.dashboard import Dashboard, open_dashboard
 from seqloom.trainer.budget import fit_to_budget
 from seqloom.trainer.checkpoint import CheckpointWriter
@@ -26,19 +26,25 @@ from seqloom.trainer.run_folder import RunFolder
 from seqloom.trainer.schedule import dropout_share
 from seqloom.trainer.selection import Selection, averaged
 from seqloom.trainer.signals import StopRequests, Watchdog
-from seqloom.trainer.start import Start, start_run
+from seqloom.trainer.start import Start, Starter
 
 
 def run(config: RunConfig, began: float) -> None:
     """A time budget counts from `began`, on the monotonic clock."""
     ranks, folder = Ranks(config.hardware.hang_minutes), RunFolder(config)
     with ranks.together(), ExitStack() as until_done:
-        hardware = resolve_hardware(config, ranks, ranks.on_main(lambda: (folder.recorded() or {}).get("bf16")))
-        start = ranks.on_main(lambda: start_run(folder, hardware, ranks, until_done))
+        hardware, start = _begin(folder, ranks, until_done)
         step, selection = start.step, start.selection
         if not start.finished:
             step = Trainer(folder, ranks, hardware, start, until_done, began).train()
         ranks.on_main(lambda: say(_summary(step, selection, folder)))
+
+
+def _begin(folder: RunFolder, ranks: Ranks, until_done: ExitStack) -> tuple[Hardware, Start]:
+    starter = Starter(folder)  # it may hold a whole model, which is let go on return
+    config, bf16 = ranks.on_main(starter.settle)
+    hardware = resolve_hardware(config, ranks, bf16)
+    return hardware, ranks.on_main(lambda: starter.start(hardware, ranks, until_done))
 
 
 class Trainer:
@@ -47,16 +53,16 @@ class Trainer:
     ) -> None:
         self.folder, self.ranks, self.start, self.selection = folder, ranks, start, start.selection
         self.watchdog = until_done.enter_context(Watchdog(hardware.settings.hang_minutes))
-        weights = start.checkpoint.weight if start.checkpoint else None
-        self.engine = engine = Engine(ranks, start.config, hardware, start.vocabulary.sizes, until_done, weights)
+        weights = start.stored.weight if start.stored else None
+        self.engine = engine = Engine(ranks, start.config, hardware, start.build, until_done, weights)
         if start.config.train.minutes:
             engine.config = fit_to_budget(engine, start, began, self.watchdog.beat)
             ranks.on_main(lambda: folder.record_plan(engine.config, hardware.settings))
         if start.checkpoint:
             start.checkpoint.restore_optimizer(engine)
         self.config = engine.config
-        self.translator = Translator(engine.model, start.vocabulary, start.seen)
-        self.writer = CheckpointWriter(engine, self.translator, start.digests, until_done)
+        self.predictor = start.predictor(engine.model)
+        self.writer = CheckpointWriter(engine, self.predictor, start.digests, until_done)
         self.dashboard, self.health = Dashboard(None, self.config), Health(start.skipped, bool(engine.loss_scale))
         self.reporters: list[Callable[[dict[str, float]], None]] = []
         self._best_weights: dict[str, Tensor] | None = None  # of a new best that is not the model itself
@@ -81,7 +87,7 @@ class Trainer:
             self.watchdog.beat()
             self.writer.check()
             progress = self.start.data.progress(update.position)
-            self.translator.seen |= self.start.data.seen(update.position)
+            self.predictor.seen |= self.start.data.seen(update.position)
             self.engine.model.scale_dropout(dropout_share(self.config, progress["train/epoch"]))
             outcome = self.engine.step(step, update, stop=bool(stop))
             if (symptom := self.health.check(step, outcome)) and self.ranks.is_main:
@@ -137,26 +143,26 @@ class Trainer:
     def _validate(self, step: int) -> dict[str, float]:
         """Scores the model, its moving average, and at the end the average of its checkpoints."""
         engine, selection = self.engine, self.selection
-        translator = replace(self.translator, model=engine.whole_model())
-        row, samples = self.start.validation(translator, self.ranks, self.watchdog.beat)
+        predictor = replace(self.predictor, model=engine.whole_model())
+        row, samples = self.start.validation(predictor, self.ranks, self.watchdog.beat)
         if not isfinite(row["valid/nll"]):
             raise diverged(f"the validation loss at update {step} is not finite")
         selection.consider(step, "model", row)
         if self.config.train.ema:
-            row |= self._try(step, "ema", engine.model_with(engine.optimizer.moving_average()))
+            row |= self._try(step, "ema", engine.model_with(engine.moving_average()))
         selection.stale = 0 if selection.best_step == step else selection.stale + 1
 
         if self._is_last(step) and (steps := selection.averaged_steps(step)):
             self.writer.wait()
             earlier = self.ranks.on_main(lambda: self.folder.whole_checkpoints(steps))
             row |= self._try(step, "average", engine.model_with(averaged(engine.copy_weights(), earlier)))
-        translator.model.eval()
-        self.dashboard.show(step, samples, lambda: translator.attention(samples[0][1]), self._is_last(step))
-        translator.model.train()
+        predictor.model.eval()
+        self.dashboard.show(step, samples, predictor, self._is_last(step))
+        predictor.model.train()
         return row
 
-    def _try(self, step: int, kind: str, model: Transformer) -> dict[str, float]:
-        scores, _ = self.start.validation(replace(self.translator, model=model), self.ranks, self.watchdog.beat)
+    def _try(self, step: int, kind: str, model: Network) -> dict[str, float]:
+        scores, _ = self.start.validation(replace(self.predictor, model=model), self.ranks, self.watchdog.beat)
         if self.selection.consider(step, kind, scores):
             self._best_weights = model.state_dict()
         return {key.replace("valid", f"valid_{kind}", 1): value for key, value in scores.items()}
@@ -182,5 +188,6 @@ def _summary(step: int, selection: Selection, folder: RunFolder) -> str:
     early = f", when {selection.stale} validations in a row had found no better model" * selection.out_of_patience
     best = selection.best or {}
     kind = {"ema": "the moving average", "average": "the average of checkpoints"}.get(best.get("weights", ""), "it was")
-    origin = f", as {kind} at update {best['step']:,} (BLEU {best['valid/bleu']:.2f})" if best else ""
+    name = str(selection.config.best_by).replace("loss", "nll")
+    origin = f", as {kind} at update {best['step']:,} ({as_line({name: best[f'valid/{name}']})})" if best else ""
     return f"Trained for {step:,} updates{early}. The model is in {folder.model}{origin}"

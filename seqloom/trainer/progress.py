@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from seqloom.console import say
+from seqloom.inference.metrics import as_line
 
 
 @contextmanager
@@ -34,9 +35,9 @@ def show_progress(first: int, steps: int) -> Iterator[Callable[[dict[str, float]
         bar.update(task, completed=step, description=status)
         if bar.disable:
             say(f"step {step}/{steps}  {status}")
-        for name in (key.removesuffix("/bleu") for key in row if key.endswith("/bleu")):
-            nll, bleu, chrf = (row[f"{name}/{score}"] for score in ("nll", "bleu", "chrf"))
-            say(f"step {step}/{steps}  {name} nll {nll:.3f}  BLEU {bleu:.2f}  chrF {chrf:.2f}")
+        for name in (key.removesuffix("/nll") for key in row if key.endswith("/nll")):
+            scores = {key.rpartition("/")[2]: value for key, value in row.items() if key.rpartition("/")[0] == name}
+            say(f"step {step}/{steps}  {name} {as_line(scores)}")
 
     with bar:
         yield show

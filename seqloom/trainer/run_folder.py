@@ -46,6 +46,10 @@ class RunFolder:
         has_results = self._saved() or self.model.exists() or (self.metrics.exists() and self.metrics.stat().st_size)
         return read_json(self._record) if has_results else None
 
+    @property
+    def has_saved(self) -> bool:
+        return bool(self._saved())
+
     def record(self, config: RunConfig, hardware: HardwareConfig, **facts: Any) -> None:
         # config.yaml is for people, who may edit it; a restart is compared with run.json.
         resolved = config.model_copy(update={"hardware": hardware})

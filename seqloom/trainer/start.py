@@ -1,30 +1,37 @@
 """Everything before the first update: checks the input, prepares the data, and finds where to go on from."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from seqloom.config import RunConfig, stored_config
+import torch
+
+from seqloom.config import ModelConfig, RunConfig, stored_config
 from seqloom.console import say
 from seqloom.data.pairs import Lengths
 from seqloom.data.plan import Position, TrainingData
 from seqloom.data.prepare import Prepared, prepare
 from seqloom.data.survey import Survey, survey
-from seqloom.data.tokenizer import Tokenizer, Vocabulary
+from seqloom.data.tokenizer import Tokenizer
+from seqloom.data.vocabulary import Vocabulary
 from seqloom.errors import SeqloomError
-from seqloom.inference.folder import WEIGHTS, read_seen
+from seqloom.inference.folder import WEIGHTS, StoredModel
+from seqloom.inference.predictor import Predictor
+from seqloom.model.network import Network
+from seqloom.tasks import find_task
 from seqloom.tracking.artifacts import download, is_artifact
 from seqloom.tracking.session import sweep_trial
 from seqloom.trainer.checkpoint import Checkpoint
 from seqloom.trainer.engine import Hardware, Ranks
 from seqloom.trainer.engine.hardware import describe
+from seqloom.trainer.engine.update import frozen_names
 from seqloom.trainer.evaluate import Validation
 from seqloom.trainer.identity import check_fork, check_resume, is_same_experiment
+from seqloom.trainer.origin import Origin
 from seqloom.trainer.run_folder import RunFolder
 from seqloom.trainer.schedule import with_steps
 from seqloom.trainer.selection import Selection
@@ -41,6 +48,7 @@ class Start:
     seen: Lengths
     validation: Validation
     digests: dict[str, str]
+    stored: StoredModel | None  # has the first weights: the checkpoint, or model.init
     checkpoint: Checkpoint | None
     step: int
     position: Position
@@ -52,37 +60,90 @@ class Start:
         train = self.config.train
         return (self.step == train.steps and not train.minutes) or self.selection.out_of_patience
 
+    def build(self, model: ModelConfig, seed: int) -> Network:
+        return find_task(self.config.task).build(model, self.vocabulary, self.config.data.max_length, seed)
 
-def start_run(folder: RunFolder, hardware: Hardware, ranks: Ranks, until: ExitStack) -> Start:
-    """Nothing of an existing run changes before the last check has passed."""
-    config = folder.config
-    corpora = survey(config.data, config.cache)
-    folder.lock(until)
-    record = folder.recorded()
-    open_origin = cache(partial(_open_origin, config))
-    digests = corpora.digests | _file_digests(config, record, open_origin)
-    config = _settle(config, record, open_origin)
-    if record:
-        check_resume(stored_config(record["config"]), record["digests"], config, digests)
-    folder.config = config
-    own = folder.newest_checkpoint()
-    checkpoint = own or _checked(open_origin(), config, corpora)
-    say(describe(hardware, ranks))
+    def predictor(self, model: Network) -> Predictor[Any]:
+        return find_task(self.config.task)(model, self.vocabulary, self.seen, self.config.data.columns)
 
-    vocabulary = Vocabulary.load(checkpoint.folder, config.data.prefixes) if checkpoint else None
-    prepared = prepare(corpora, config.data, config.cache, vocabulary)
-    seen = prepared.data.seen(Position()) | (read_seen(checkpoint.folder) if checkpoint else Lengths())
-    validation = Validation(corpora.valid, prepared.vocabulary, config.data.max_length)
-    _describe(corpora, prepared)
 
-    step, position = _position(checkpoint, digests)
-    run_id = record["id"] if record else _new_id(config, checkpoint, corpora)
-    minutes = record.get("minutes") if record else config.train.minutes
-    folder.record(config, hardware.settings, id=run_id, digests=digests, minutes=minutes, bf16=hardware.bf16)
-    folder.rewind(step)
-    selection = _restore_best(folder, own)
-    data = prepared.vocabulary, prepared.data, seen, validation, digests
-    return Start(run_id, config, *data, checkpoint, step, position, selection, own.skipped if own else 0)
+class Starter:
+    """Used by the main rank alone. Nothing of an existing run changes before the last check has passed."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self._origin = folder, Origin(folder.config)
+
+    def settle(self) -> tuple[RunConfig, dict[str, bool] | None]:
+        """The config with nothing of the model left open, and what the last start found out about bf16."""
+        record = self.folder.recorded()
+        self.folder.config = self._origin.settle(self._earlier(record))
+        return self.folder.config, (record or {}).get("bf16")
+
+    def start(self, hardware: Hardware, ranks: Ranks, until: ExitStack) -> Start:
+        folder, config = self.folder, self.folder.config
+        corpora = survey(config.data, config.cache, find_task(config.task).reader(config.model))
+        folder.lock(until)
+        record = folder.recorded()
+        digests = corpora.digests | self._file_digests(record)
+        config = _as_before(config, record, self._earlier(record) or config)
+        if record:
+            check_resume(stored_config(record["config"]), record["digests"], config, digests)
+        folder.config = config
+        own = folder.newest_checkpoint()
+        checkpoint = own or _checked(self._fork, config, corpora)
+        say(describe(hardware, ranks))
+
+        stored = StoredModel.open(checkpoint.folder) if checkpoint else self._origin.store()
+        prepared = prepare(corpora, config.data, config.cache, stored.vocabulary if stored else None)
+        seen = prepared.data.seen(Position()) | (stored.seen if stored else Lengths())
+        validation = Validation(corpora.valid, prepared.vocabulary, config)
+        _describe(corpora, prepared)
+
+        step, position = _position(checkpoint, digests)
+        run_id = record["id"] if record else _new_id(config, checkpoint, corpora)
+        data = prepared.vocabulary, prepared.data, seen, validation, digests
+        start = Start(run_id, config, *data, stored, checkpoint, step, position, Selection(config.train), 0)
+        self._check_freeze(start)
+        minutes = record.get("minutes") if record else config.train.minutes
+        folder.record(config, hardware.settings, id=run_id, digests=digests, minutes=minutes, bf16=hardware.bf16)
+        folder.rewind(step)
+        return replace(start, selection=_restore_best(folder, own), skipped=own.skipped if own else 0)
+
+    @cached_property
+    def _fork(self) -> Checkpoint | None:
+        config = self.folder.config
+        if (name := config.train.fork_from) is None:
+            return None
+        return Checkpoint.open(download(str(name), config.out / "wandb/fetched") if is_artifact(name) else Path(name))
+
+    def _earlier(self, record: dict[str, Any] | None) -> RunConfig | None:
+        """Of the run that is being resumed or forked."""
+        return stored_config(record["config"]) if record else self._fork.config if self._fork else None
+
+    def _file_digests(self, record: dict[str, Any] | None) -> dict[str, str]:
+        """A model that the run started from may be gone by now."""
+        config, digests = self.folder.config, {}
+        before = stored_config(record["config"]) if record else None
+        if own := config.data.tokenizer_files:
+            digests["data.tokenizer"] = sha256(b"".join(path.read_bytes() for path in own)).hexdigest()
+        if record and before and before.train.fork_from == config.train.fork_from is not None:
+            digests["train.from"] = record["digests"]["train.from"]
+        elif self._fork:
+            digests["train.from"] = self._fork.files[WEIGHTS]
+        elif record and before and before.model.init == config.model.init is not None and self.folder.has_saved:
+            digests["model.init"] = record["digests"]["model.init"]
+        elif config.model.init:
+            digests["model.init"] = self._origin.digest
+        return digests
+
+    def _check_freeze(self, start: Start) -> None:
+        if parts := start.config.train.freeze:
+            if not start.stored:
+                raise SeqloomError("train.freeze would keep random weights: set model.init or train.from")
+            with torch.device("meta"):
+                frozen = frozen_names(start.build(start.config.model, 0), parts)
+            if not start.checkpoint and self._origin.new_tokens and any("embeddings." in name for name in frozen):
+                raise SeqloomError("train.freeze: new tokens cannot be learned with frozen embeddings")
 
 
 def _restore_best(folder: RunFolder, own: Checkpoint | None) -> Selection:
@@ -101,19 +162,8 @@ def _restore_best(folder: RunFolder, own: Checkpoint | None) -> Selection:
     return selection
 
 
-def _open_origin(config: RunConfig) -> Checkpoint | None:
-    name = config.train.fork_from
-    if name is None:
-        return None
-    return Checkpoint.open(download(str(name), config.out / "wandb" / "fetched") if is_artifact(name) else Path(name))
-
-
-def _settle(
-    config: RunConfig, record: dict[str, Any] | None, open_origin: Callable[[], Checkpoint | None]
-) -> RunConfig:
+def _as_before(config: RunConfig, record: dict[str, Any] | None, earlier: RunConfig) -> RunConfig:
     """`auto` and a time budget keep the meaning that they had for the run being resumed or forked."""
-    origin = None if record else open_origin()
-    earlier = stored_config(record["config"]) if record else origin.config if origin else config
     if config.data.max_ratio == "auto":
         config = config.with_settings("data", max_ratio=earlier.data.ratio_limit)
     if record and config.train.minutes:
@@ -137,7 +187,7 @@ def _checked(origin: Checkpoint | None, config: RunConfig, corpora: Survey) -> C
         raise SeqloomError(f"{origin.folder} was trained on the pairs that would be held out: set data.valid")
     origin.verify()
     own = {Tokenizer.adopt(path).proto for path in config.data.tokenizer_files}
-    if own and own != set(Vocabulary.load(origin.folder, ()).files.values()):
+    if own and own != set(Vocabulary.load(origin.folder).files.values()):
         raise SeqloomError(f"a fork keeps the tokenizer of {origin.folder}, and data.tokenizer is another")
     return origin
 
@@ -149,19 +199,6 @@ def _new_id(config: RunConfig, origin: Checkpoint | None, corpora: Survey) -> st
         if same_text and is_same_experiment(origin.config, config):
             return origin.run_id
     return sweep_trial() or uuid4().hex[:12]
-
-
-def _file_digests(
-    config: RunConfig, record: dict[str, Any] | None, open_origin: Callable[[], Checkpoint | None]
-) -> dict[str, str]:
-    digests = {}
-    if own := config.data.tokenizer_files:
-        digests["data.tokenizer"] = sha256(b"".join(path.read_bytes() for path in own)).hexdigest()
-    if record and record["config"]["train"]["from"] == str(config.train.fork_from):  # which may be gone by now
-        digests["train.from"] = record["digests"]["train.from"]
-    elif origin := open_origin():
-        digests["train.from"] = origin.files[WEIGHTS]
-    return digests
 
 
 def _position(checkpoint: Checkpoint | None, digests: dict[str, str]) -> tuple[int, Position]:
@@ -179,8 +216,7 @@ def _describe(corpora: Survey, prepared: Prepared) -> None:
         dropped = "".join(f", {count:,} {reason.replace('_', ' ')}" for reason, count in tally.dropped.items())
         say(f"Corpus: {corpus}")
         say(f"Pairs{'' if prepared.store else ' in a sample of the stream'}: {tally.kept:,} kept{dropped}")
-    target, source = prepared.vocabulary.sizes
-    say(f"Vocabulary: {target:,} pieces" + (f", and {source:,} for sources" if source else ""))
+    say(f"Vocabulary: {prepared.vocabulary}")
     if corpora.held_out:
         pairs = sum(map(len, corpora.valid.values()))
         say(f"No data.valid: validating on {pairs:,} pairs held out of the training corpus")

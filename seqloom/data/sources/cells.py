@@ -7,6 +7,7 @@ from seqloom.errors import SeqloomError
 
 Row = tuple[int, str, str]  # the line or row number, the source and the target
 Column = int | str
+Columns = tuple[Column, Column]  # the source's and the target's
 
 _LINE_BREAK = re.compile(r"\s*\n\s*")
 

@@ -1,18 +1,21 @@
 """A corpus of any form, as shards that are read in chunks."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from seqloom.config.data import AnyCorpus, DataConfig, Dataset, Table, TextFiles, listed
 from seqloom.data.sources import hub
-from seqloom.data.sources.cells import Row
-from seqloom.data.sources.columnar import read_parquet
+from seqloom.data.sources.cells import Row, one_line
+from seqloom.data.sources.columnar import read_parquet, rows_of
 from seqloom.data.sources.delimited import read_delimited
 from seqloom.data.sources.globs import find_files, pair_files
 from seqloom.data.sources.records import read_records
@@ -23,7 +26,7 @@ from seqloom.errors import SeqloomError
 Pair = tuple[str, str]
 
 CHUNK_PAIRS, _CHUNK_CHARACTERS = 2**15, 2**22
-_FORMATS = {".csv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
+_FORMATS = {".tsv": "tsv", ".csv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 
 
 @dataclass
@@ -81,26 +84,66 @@ def in_chunks(rows: Iterable[Row]) -> Iterator[Chunk]:
 
 
 class Corpus:
-    """Making one finds its files, and reads none. Without a `spec`, it is the synthetic corpus."""
+    """Making one finds its files, and reads none. Without a `spec`, it is the synthetic corpus.
 
-    def __init__(self, key: str, name: str, spec: AnyCorpus | None) -> None:
-        self.key, self.name, self.spec = key, name, spec
+    A subclass may change how a `path` is found and read, and how a data set's tables are.
+    """
+
+    def __init__(self, key: str, name: str, spec: AnyCorpus | None, numbers: bool = False) -> None:
+        """With `numbers`, a table's target may be one."""
+        self.key, self.name, self.spec, self.numbers = key, name, spec, numbers
         self.prefix, self.weight = (spec.prefix, spec.weight) if spec else ("", None)
+        self._without_targets = False
         self._groups: list[tuple[Path, ...]] = []
         if isinstance(spec, TextFiles):
-            self._groups = [*pair_files(key, spec.source, spec.target)]
+            self._groups = [*pair_files(key, *self.sides)]
         elif isinstance(spec, Table):
-            if spec.path.is_dir():
-                raise SeqloomError(f"{key}.path: {spec.path} is a folder; name its files with *, or it with `dataset`")
-            self._groups = [(path,) for path in find_files(f"{key}.path", spec.path)]
+            self._groups = self.find(spec.path)
         elif spec and (folder := hub.local_folder(spec)):
             inside = (path for path in sorted(folder.rglob("*")) if ".git" not in path.relative_to(folder).parts)
             self._groups = [(path,) for path in inside if path.is_file()]
 
+    @property
+    def sides(self) -> tuple[Any, Any]:
+        """Two files, or two columns."""
+        source, target = (getattr(self.spec, side) for side in ("source", "target"))
+        target = source if self._without_targets else target
+        if source is None or target is None:
+            raise SeqloomError(f"{self.key}.{'source' if source is None else 'target'}: is missing")
+        return source, target
+
+    def find(self, path: Path) -> list[tuple[Path, ...]]:
+        """The files of each shard."""
+        if path.is_dir():
+            raise SeqloomError(f"{self.key}.path: {path} is a folder; name its files with *, or it with `dataset`")
+        return [(file,) for file in find_files(f"{self.key}.path", path)]
+
+    def read_files(self, table: Table, *files: Path) -> Iterable[Row]:
+        [path] = files
+        form = table.format or _format_of(path) or "tsv"
+        if form == "parquet":
+            return self._cleaned(read_parquet(path, self.sides, self.numbers))
+        if form in ("json", "jsonl"):
+            return self._cleaned(read_records(path, table, self.sides, one_to_a_line=form == "jsonl"))
+        return self._cleaned(read_delimited(path, table, self.sides, is_csv=form == "csv"))
+
+    def read_tables(self, name: str, tables: Iterable[pa.Table]) -> Iterable[Row]:
+        return self._cleaned(rows_of(name, tables, self.sides, self.numbers))
+
+    def clean(self, cell: str) -> str:
+        return one_line(cell)
+
+    def _cleaned(self, rows: Iterable[Row]) -> Iterator[Row]:
+        clean = self.clean
+        return ((line, clean(source), clean(target)) for line, source, target in rows)
+
+    def _read_dataset(self, name: str, shard: Any) -> Iterable[Row]:
+        return self.read_tables(name, hub.read_tables(name, shard))
+
     def __str__(self) -> str:
         spec = self.spec
         if isinstance(spec, TextFiles):
-            return f"{spec.source} and {spec.target}"
+            return " and ".join(map(str, dict.fromkeys(self.sides)))
         if isinstance(spec, Dataset):
             return f"{spec.dataset} ({', '.join(filter(None, (spec.subset, self._split)))})"
         return str(spec.path) if spec else str(SyntheticCorpus())
@@ -117,15 +160,31 @@ class Corpus:
 
     @cached_property
     def shards(self) -> list[Shard]:
+        return [Shard(shard.name, partial(self.checked, shard)) for shard in self._shards()]
+
+    def checked(self, shard: Shard) -> Iterable[Row]:
+        """For a subclass that has more to say about a row."""
+        return shard.read()
+
+    def sources(self) -> Iterator[str]:
+        """Of a table that may have no targets, with one for every row."""
+        self._without_targets = True
+        return (source for shard in self.shards for _, source, _ in shard.read())
+
+    @staticmethod
+    def is_table(path: Path) -> bool:
+        return _format_of(path) is not None
+
+    def _shards(self) -> list[Shard]:
         spec = self.spec
         if isinstance(spec, TextFiles):
             return [Shard(f"{a} and {b}", partial(read_parallel, a, b, spec.encoding)) for a, b in self._groups]
         if isinstance(spec, Table):
-            return [Shard(str(path), partial(_read_table, path, spec)) for path in self.files]
+            return [Shard(os.path.commonpath(files), partial(self.read_files, spec, *files)) for files in self._groups]
         if isinstance(spec, Dataset):
             parts = hub.open_shards(spec, self._split, self.commit)
             named = {f"{self}, shard {number}": part for number, part in enumerate(parts, 1)}
-            return [Shard(name, partial(hub.read_shard, name, part, spec)) for name, part in named.items()]
+            return [Shard(name, partial(self._read_dataset, name, part)) for name, part in named.items()]
         return [Shard(str(self), _read_synthetic)]
 
     @property
@@ -133,27 +192,24 @@ class Corpus:
         return getattr(self.spec, "split", None) or ("validation" if self.key.startswith("data.valid") else "train")
 
 
-def open_corpora(config: DataConfig) -> tuple[list[Corpus], list[Corpus]]:
+def open_corpora(
+    config: DataConfig, open_one: Callable[[str, str, AnyCorpus | None], Corpus] = Corpus
+) -> tuple[list[Corpus], list[Corpus]]:
     """Those to train on, and those to validate on."""
     if config.train is None:
-        raise SeqloomError("no corpus: set data.train.source and data.train.target")
-    train = _open("data.train", listed(config.train)) or [Corpus("data.train", "1", None)]
-    return train, _open("data.valid", listed(config.valid))
+        raise SeqloomError("no corpus: set data.train.source and data.train.target, or data.train.path")
+
+    def open_all(key: str, specs: list[AnyCorpus]) -> list[Corpus]:
+        named = {spec.name or str(number): spec for number, spec in enumerate(specs, 1)}
+        return [open_one(f"{key}.{name}" if len(specs) > 1 else key, name, spec) for name, spec in named.items()]
+
+    train = open_all("data.train", listed(config.train)) or [open_one("data.train", "1", None)]
+    return train, open_all("data.valid", listed(config.valid))
 
 
-def _open(key: str, specs: list[AnyCorpus]) -> list[Corpus]:
-    named = {spec.name or str(number): spec for number, spec in enumerate(specs, 1)}
-    return [Corpus(f"{key}.{name}" if len(specs) > 1 else key, name, spec) for name, spec in named.items()]
-
-
-def _read_table(path: Path, table: Table) -> Iterator[Row]:
-    unpacked = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
-    form = table.format or _FORMATS.get(unpacked.suffix.lower(), "tsv")
-    if form == "parquet":
-        return read_parquet(path, table)
-    if form in ("json", "jsonl"):
-        return read_records(path, table, one_to_a_line=form == "jsonl")
-    return read_delimited(path, table, is_csv=form == "csv")
+def _format_of(path: Path) -> str | None:
+    """The kind of table that a file's name says it is."""
+    return _FORMATS.get((path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower())
 
 
 def _read_synthetic() -> Iterator[Row]:

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from seqloom.config.data import Table
-from seqloom.data.sources.cells import Row, find_column, one_line
+from seqloom.data.sources.cells import Columns, Row, find_column
 from seqloom.data.text import MAX_LINE_BYTES, read_text, split_lines
 from seqloom.errors import SeqloomError
 
@@ -18,7 +18,7 @@ _QUOTED_BY_A_WRITER = re.compile(r'"[^"]*(?:""[^"]*)+"')
 _ROWS_TO_JUDGE_QUOTING = 20
 
 
-def read_delimited(path: Path, table: Table, is_csv: bool) -> Iterator[Row]:
+def read_delimited(path: Path, table: Table, columns: Columns, is_csv: bool) -> Iterator[Row]:
     delimiter = table.delimiter or ("," if is_csv else "\t")
     lines = split_lines(read_text(path, table.encoding), str(path))
     quoted = is_csv if table.quoted is None else table.quoted
@@ -29,7 +29,6 @@ def read_delimited(path: Path, table: Table, is_csv: bool) -> Iterator[Row]:
     number, head = first
     names = [cell.strip() for cell in head]
     advice = f" (split at {delimiter!r}; `delimiter` and `format` change that)" if len(names) == 1 else ""
-    columns = table.source, table.target
     source, target = (find_column(f"{path}, line {number}", column, names, advice) for column in columns)
     has_header = any(isinstance(column, str) for column in columns) or table.header
     if has_header and table.header is False:
@@ -50,7 +49,7 @@ def read_delimited(path: Path, table: Table, is_csv: bool) -> Iterator[Row]:
                     f"{delimiter!r} inside a sentence? If only columns that you do not use vary, set `ragged: true`"
                 )
         if not (has_header and row == head):  # files joined with `cat` repeat their header
-            yield line, one_line(row[source]), one_line(row[target])
+            yield line, row[source], row[target]
 
 
 def _bare_cells(path: Path, lines: Iterator[str], delimiter: str, quoted: bool | None) -> Cells:

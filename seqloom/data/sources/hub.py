@@ -7,9 +7,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import pyarrow as pa
+
 from seqloom.config.data import Dataset
-from seqloom.data.sources.cells import Row
-from seqloom.data.sources.columnar import BATCH_ROWS, rows_of
+from seqloom.data.sources.columnar import BATCH_ROWS
 from seqloom.errors import SeqloomError
 
 
@@ -48,9 +49,11 @@ def open_shards(spec: Dataset, split: str, commit: str | None) -> list[Any]:
     return [whole.shard(count, index) for index in range(count)]
 
 
-def read_shard(name: str, shard: Any, spec: Dataset) -> Iterator[Row]:
+def read_tables(name: str, shard: Any) -> Iterator[pa.Table]:
+    schema = shard.features and shard.features.arrow_schema
     with _explaining(f"cannot read {name}"):
-        yield from rows_of(name, shard.with_format("arrow").iter(BATCH_ROWS), spec)
+        for table in shard.with_format("arrow").iter(BATCH_ROWS):
+            yield table.replace_schema_metadata(schema and schema.metadata)  # which has the names of class labels
 
 
 def _stream(spec: Dataset, commit: str | None, is_local: bool) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from seqloom.config.data import Table
-from seqloom.data.sources.cells import Column, Row, find_column, one_line
+from seqloom.data.sources.cells import Column, Columns, Row, find_column
 from seqloom.data.text import MAX_LINE_BYTES, read_text, split_lines
 from seqloom.errors import SeqloomError
 
@@ -18,12 +18,12 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
-def read_records(path: Path, table: Table, one_to_a_line: bool) -> Iterator[Row]:
+def read_records(path: Path, table: Table, columns: Columns, one_to_a_line: bool) -> Iterator[Row]:
     keys: list[list[Column]] = []
     for line, record in (_lines if one_to_a_line else _values)(path, read_text(path, table.encoding)):
         try:
             # An index counts in the first record, as the order of keys may vary.
-            keys = keys or [_find(record, column) for column in (table.source, table.target)]
+            keys = keys or [_find(record, column) for column in columns]
             yield line, _cell(record, keys[0]), _cell(record, keys[1])
         except SeqloomError as error:
             raise SeqloomError(f"{path}, line {line}{error}") from None
@@ -86,4 +86,4 @@ def _cell(record: Any, keys: list[Column]) -> str:
         value = value[key]
     if value is not None and (not isinstance(value, str) or _NOT_TEXT.search(value)):
         raise SeqloomError(f": column {'.'.join(map(str, keys))!r} holds {value!r:.60}, which is not text")
-    return one_line(value or "")
+    return value or ""

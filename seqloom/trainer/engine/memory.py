@@ -1,5 +1,7 @@
 """How much memory training needs on each rank, by calculation, so that `auto` gives the same answer each time."""
 
+from statistics import fmean
+
 from seqloom.config import HardwareConfig, RunConfig
 from seqloom.data.tokenizer import Tokenizer
 
@@ -7,14 +9,16 @@ from seqloom.data.tokenizer import Tokenizer
 def parameter_count(config: RunConfig) -> int:
     """Of the matrices and embeddings. Norms and biases add under 1%."""
     model = config.model
-    attention = 4 * model.d_model**2
-    feed_forward = (3 if model.activation.endswith("glu") else 2) * model.d_model * model.d_ff
+    attention = 4 * model.d_model * model.heads * model.head_dim
+    feed_forward = (3 if model.gated else 2) * model.d_model * model.d_ff
     sizes = [len(Tokenizer.load(path)) for path in config.data.tokenizer_files]
     sizes = sizes or [config.data.vocab_size] * (1 if config.data.vocabulary == "joint" else 2)
-    rows = sum(sizes) if model.tie_embeddings else sizes[0] + 2 * sizes[-1]
+    rows = sum(sizes) + sizes[-1] * (model.tie_embeddings is not True)
+    rows += sizes[0] * (len(sizes) == 1 and not model.tie_embeddings)
     rows += 2 * config.data.max_length * (model.positions == "learned")
     layers = model.encoder_layers + model.decoder_layers
-    return layers * (attention + feed_forward) + model.decoder_layers * attention + rows * model.d_model
+    crossing = model.decoder_layers * bool(model.encoder_layers)
+    return layers * (attention + feed_forward) + crossing * attention + rows * model.d_model
 
 
 def state_bytes(parameters: int, hardware: HardwareConfig, ranks: int, ema: bool = False) -> float:
@@ -35,8 +39,8 @@ def state_bytes(parameters: int, hardware: HardwareConfig, ranks: int, ema: bool
 def token_bytes(config: RunConfig, hardware: HardwareConfig) -> float:
     """What a pass keeps for its backward, for each source or target token, with room to spare."""
     model = config.model
-    products = 24 * model.d_model + (6 if model.activation.endswith("glu") else 3) * model.d_ff
+    products = 24 * model.d_model + (6 if model.gated else 3) * model.d_ff
     norms = (8 if model.norm == "sandwich" else 4) * model.d_model
     layer = products * (4 if hardware.precision == "fp32" else 2) + norms * 4
-    depth = (model.encoder_layers + model.decoder_layers) / 2
+    depth = fmean(filter(None, (model.encoder_layers, model.decoder_layers)))
     return layer + depth * 12 * model.d_model if hardware.checkpoint_activations else layer * depth

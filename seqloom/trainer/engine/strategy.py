@@ -11,7 +11,7 @@ from accelerate.utils import patch_environment
 from torch import Tensor, nn
 
 from seqloom.batch import Batch
-from seqloom.model.transformer import Transformer
+from seqloom.model.network import Network
 from seqloom.trainer.engine.optim import Shard
 from seqloom.trainer.engine.ranks import Ranks
 from seqloom.trainer.engine.stopwatch import Stopwatch
@@ -25,7 +25,7 @@ Weights = Callable[[str], Tensor]
 class Objective(nn.Module):
     """The loss in the run's precision. Weights stay in fp32 under every strategy."""
 
-    def __init__(self, model: Transformer, dtype: torch.dtype, label_smoothing: float, clock: Stopwatch) -> None:
+    def __init__(self, model: Network, dtype: torch.dtype, label_smoothing: float, clock: Stopwatch) -> None:
         super().__init__()
         self.model, self.dtype, self.label_smoothing, self.clock = model, dtype, label_smoothing, clock
 
@@ -60,13 +60,13 @@ class Replicated:
     def __init__(self, objective: Objective, ranks: Ranks, until_done: ExitStack) -> None:
         self._parallel = self._objective = objective.to(ranks.device)
         self._model = objective.model
-        self.shards = [Shard(name, p.shape, 0, p.numel(), p) for name, p in self._model.named_parameters()]
+        self.shards = [Shard(name, p.shape, 0, p.numel(), p) for name, p in learning(self._model).items()]
         if ranks.count > 1:
             buckets = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
             self._parallel = start_accelerator(until_done, kwargs_handlers=[buckets]).prepare_model(objective)
             # DDP regroups its buckets after the first pass, which changes the order of summation. With that
             # pass spent on filler, a resumed run adds exactly as an unbroken one does.
-            self.accumulate(Batch.from_lists([], [], 64).to(ranks.device), 0, last=True)
+            self.accumulate(objective.model.filler().to(ranks.device), 0, last=True)
 
     def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
         with nullcontext() if last else getattr(self._parallel, "no_sync", nullcontext)():
@@ -83,6 +83,10 @@ class Replicated:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return iter(self._model.state_dict().items())
+
+
+def learning(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def start_accelerator(until_done: ExitStack, **options: object) -> Accelerator:

@@ -1,18 +1,22 @@
 """One update: accumulate, unscale, clip, step. It is the same under every strategy."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
 from math import isfinite
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqloom.config import RunConfig
+from seqloom.config import ModelConfig, RunConfig
 from seqloom.data.loader import Update, load_updates, prefetch
 from seqloom.data.plan import Position, TrainingData
-from seqloom.model.transformer import Transformer
+from seqloom.errors import SeqloomError
+from seqloom.inference.folder import with_weights
+from seqloom.model.network import Network
 from seqloom.trainer.engine.hardware import Hardware, keep_freed_memory, use_repeatable_kernels
 from seqloom.trainer.engine.memory import parameter_count
 from seqloom.trainer.engine.optim import Optimizer, Shard
@@ -21,6 +25,8 @@ from seqloom.trainer.engine.stopwatch import Stopwatch
 from seqloom.trainer.engine.strategy import Objective, Replicated, Strategy, Weights
 from seqloom.trainer.engine.zero import Zero
 from seqloom.trainer.schedule import learning_rate
+
+Build = Callable[[ModelConfig, int], Network]  # with a seed
 
 _SCALE_GROWTH_UPDATES = 2000
 
@@ -61,11 +67,12 @@ class Engine:
         ranks: Ranks,
         config: RunConfig,
         hardware: Hardware,
-        vocab_sizes: tuple[int, int | None],
+        build: Build,
         until_done: ExitStack,
         weights: Weights | None = None,
     ) -> None:
-        self.ranks, self.config, self.hardware, self._vocab_sizes = ranks, config, hardware, vocab_sizes
+        self.ranks, self.config, self.hardware = ranks, config, hardware
+        self._new_model = partial(build, config.model, _seed(config.seed))
         if hardware.settings.deterministic:
             use_repeatable_kernels()
         keep_freed_memory(False)  # what building needs is not needed again
@@ -122,6 +129,7 @@ class Engine:
 
     @property
     def parameters(self) -> int:
+        """Those that learn."""
         return sum(shard.shape.numel() for shard in self.strategy.shards)
 
     def updates(self, data: TrainingData, position: Position) -> Generator[Update, None, None]:
@@ -136,7 +144,7 @@ class Engine:
             )
         )
 
-    def whole_model(self) -> Transformer:
+    def whole_model(self) -> Network:
         """A model that this rank can run at its own pace. Under ZeRO-3 it is a copy, which all ranks make."""
         return self.model if self.strategy.zero_stage < 3 else self.model_with(self.copy_weights())
 
@@ -144,23 +152,36 @@ class Engine:
         """All ranks call this."""
         return {name: value.to(self.ranks.device, copy=True) for name, value in self.strategy.weights()}
 
-    def model_with(self, weights: dict[str, Tensor]) -> Transformer:
-        with torch.device("meta"):
-            model = self._new_model()
-        model.load_state_dict(weights, assign=True)
-        return model
+    def model_with(self, weights: dict[str, Tensor]) -> Network:
+        return with_weights(self._new_model, weights)
 
-    def _new_model(self) -> Transformer:
-        config, (size, source_size) = self.config, self._vocab_sizes
-        return Transformer(config.model, size, config.data.max_length, _seed(config.seed), source_size)
+    def moving_average(self) -> dict[str, Tensor]:
+        """All ranks call this."""
+        return (self.copy_weights() if self.config.train.freeze else {}) | self.optimizer.moving_average()
 
     def _build(self) -> Objective:
         config, settings = self.config, self.hardware.settings
         self.model = self._new_model()
-        self.model.checkpoint_activations = settings.checkpoint_activations
+        for name in frozen_names(self.model, config.train.freeze):
+            self.model.get_parameter(name).requires_grad_(False)
+        for stack in self.model.stacks:
+            stack.checkpoint_activations = settings.checkpoint_activations
         if settings.compile:
             self.model.compile_layers()
         return Objective(self.model, self.hardware.dtype, config.train.label_smoothing, self.forward_clock)
+
+
+def frozen_names(model: Network, parts: Sequence[str]) -> set[str]:
+    """A part is a parameter's name or its start, and * stands for anything."""
+    names, frozen = [name for name, _ in model.named_parameters()], set()
+    for part in parts:
+        if not (found := [name for name in names if fnmatchcase(f"{name}.", f"{part}.*")]):
+            known = ", ".join(dict.fromkeys(name.partition(".")[0] for name in names))
+            raise SeqloomError(f"train.freeze: the model has no {part}. It has {known}, and names like {names[-2]}")
+        frozen.update(found)
+    if len(frozen) == len(names):
+        raise SeqloomError("train.freeze leaves nothing to train")
+    return frozen
 
 
 def _seed(*place: int) -> int:

@@ -24,7 +24,7 @@ from seqloom.batch import Batch
 from seqloom.trainer.engine.hardware import Hardware
 from seqloom.trainer.engine.optim import Shard
 from seqloom.trainer.engine.ranks import Ranks
-from seqloom.trainer.engine.strategy import Apply, Objective, Weights, start_accelerator
+from seqloom.trainer.engine.strategy import Apply, Objective, Weights, learning, start_accelerator
 
 # DeepSpeed's default buffers take 2 GB each, whatever the model's size.
 _BUFFER_SHARE, _LEAST_BUFFER_VALUES, _MOST_BUFFER_VALUES = 32, 10**6, 2 * 10**8
@@ -52,7 +52,7 @@ class Zero:
                     if ranks.is_main or not sharded:
                         parameter.data.copy_(weights(name))
 
-        groups = _in_groups(objective.parameters(), config["zero_optimization"]["sub_group_size"])
+        groups = _in_groups(learning(objective).values(), config["zero_optimization"]["sub_group_size"])
         self._callback = _Callback(groups)
         with patch_environment(ACCELERATE_CONFIG_DS_FIELDS=""):  # they have been read into `hardware`
             plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
@@ -67,7 +67,7 @@ class Zero:
             for index, group in enumerate(groups)
             for parameter in group
         }
-        self.shards = [Shard(name, _shape(each), *places[each]) for name, each in self._model.named_parameters()]
+        self.shards = [Shard(name, _shape(each), *places[each]) for name, each in learning(self._model).items()]
 
     def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
         self._engine.set_gradient_accumulation_boundary(last)

@@ -1,0 +1,67 @@
+"""Runs in the peers' own environment: python trainer_worker.py JOB
+
+JOB is a file of `torch.save` that names a model and holds its examples, tokenized already.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+IGNORED = -100
+
+
+def collate(examples):
+    batch = {}
+    for key, first in examples[0].items():
+        values = [torch.as_tensor(each[key]) for each in examples]
+        padding = IGNORED if key == "labels" else 0
+        batch[key] = pad_sequence(values, True, padding) if isinstance(first, list) else torch.stack(values)
+    return batch
+
+
+class Counting:
+    def training_step(self, model, inputs, *rest):
+        """Reports the update before, which has ended by now."""
+        if self.state.global_step:
+            print("update", self.state.global_step, self.tokens, flush=True)
+        labels = inputs["labels"][:, 1:] if "CausalLM" in type(model).__name__ else inputs["labels"]
+        self.tokens = int((labels != IGNORED).sum())
+        return super().training_step(model, inputs, *rest)
+
+    def _get_train_sampler(self, *_):
+        """Its own grouping goes from the longest batch to the shortest, which a short timing would misjudge."""
+        order, size = list(super()._get_train_sampler()), self.args.train_batch_size
+        batches = [order[start : start + size] for start in range(0, len(order) - size, size)]
+        return [row for index in torch.randperm(len(batches)) for row in batches[index]]
+
+
+def train(kind, settings, examples, batch_size, smoothing, bf16):
+    """`settings` are those of a new model, or a pretrained one's name."""
+    kind = getattr(transformers, kind)
+    model = kind.from_pretrained(settings) if isinstance(settings, str) else kind(kind.config_class(**settings))
+    form = "Seq2Seq" * model.config.is_encoder_decoder
+    arguments = getattr(transformers, f"{form}TrainingArguments")(
+        str(Path(sys.argv[1]).parent),
+        per_device_train_batch_size=batch_size,
+        train_sampling_strategy="group_by_length" if "input_ids" in examples[0] else "random",
+        optim="adamw_torch_fused",
+        bf16=bf16,
+        use_cpu=not torch.cuda.is_available(),
+        label_smoothing_factor=smoothing,
+        remove_unused_columns=False,
+        max_steps=10**6,
+        save_strategy="no",
+        disable_tqdm=True,
+        report_to=[],
+    )
+    model.config.use_cache = False
+    type("Trainer", (Counting, getattr(transformers, f"{form}Trainer")), {})(
+        model, arguments, collate, examples
+    ).train()
+
+
+if __name__ == "__main__":
+    train(**torch.load(sys.argv[1]))

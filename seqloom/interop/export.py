@@ -1,0 +1,105 @@
+"""Writes a model for another library, and hands it over only if that library then computes what we do."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import ModuleType
+
+import numpy as np
+import torch
+
+from seqloom.batch import EOS, UNK, Batch, Packed
+from seqloom.config import SearchConfig
+from seqloom.config.kinds import is_hub_name
+from seqloom.data.vocabulary import SOURCE, prefixed
+from seqloom.errors import SeqloomError
+from seqloom.files import commit
+from seqloom.inference.translator import Translator
+from seqloom.interop import to_ctranslate2, to_transformers
+from seqloom.model.search import search
+
+FORMATS = {"hf": to_transformers, "ctranslate2": to_ctranslate2}
+CARD = "README.md"
+
+# The most by which a token's log-probability may differ, on average.
+_TOLERANCES = {"float32": 1e-3, "float16": 0.03, "int8": 0.5}
+_PROBES = "A dog runs on the beach.", "Zwölf  Äpfel, 3.5 km & 50%!", "今天天气很好，对吗？", "<s> x </s> <unk> <pad>"
+_RANDOM_PROBES, _PROBE_TOKENS = 8, 24
+
+
+def export(translator: Translator, folder: Path, form: str, precision: str = "float32", force: bool = False) -> float:
+    """Returns the mean difference in log-probability that the check found. `force` replaces an earlier export."""
+    for option, value, known in (("format", form, FORMATS), ("quantization", precision, _TOLERANCES)):
+        if value not in known:
+            raise SeqloomError(f"{option}: {value} is none of {', '.join(known)}")
+    writer = FORMATS[form]
+    if not find_spec(writer.LIBRARY):
+        raise SeqloomError(f"this export needs {writer.LIBRARY}: install seqloom's `export` extra")
+    _check_room(folder, force)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(".partial", f".{folder.name}.", folder if folder.exists() else folder.parent) as name:
+        writer.write(translator, scratch := Path(name), precision)
+        difference = _difference(translator, writer, scratch)
+        if not difference <= _TOLERANCES[precision]:
+            raise SeqloomError(
+                f"{writer.LIBRARY} differs from seqloom by {difference:.2g} in a token's log-probability, where "
+                f"{precision} allows {_TOLERANCES[precision]}, so nothing was exported"
+            )
+        (scratch / CARD).write_text(_card(translator, writer, scratch, precision, difference), encoding="utf-8")
+        folder.mkdir(exist_ok=True)
+        for pattern in writer.FILES:  # a file of another model would be loaded with this one's
+            for stale in folder.glob(pattern):
+                stale.unlink()
+        for path in list(scratch.iterdir()):
+            commit(path, folder / path.name)
+    return difference
+
+
+def _check_room(folder: Path, force: bool) -> None:
+    config = folder / "config.json"
+    if (folder / "run.json").exists() or (config.is_file() and b'"seen"' in config.read_bytes()):
+        raise SeqloomError(f"{folder} holds a seqloom run or model: export to another folder")
+    if folder.exists() and any(folder.iterdir()) and not force:
+        raise SeqloomError(f"{folder} is not empty; --force replaces the files of an export there, and keeps the rest")
+
+
+@torch.no_grad()
+def _difference(translator: Translator, writer: ModuleType, folder: Path) -> float:
+    """On odd text and on random pieces, each with the start of our own translation of it."""
+    model, vocabulary = translator.model, translator.vocabulary
+    random = np.random.default_rng(0).integers(UNK + 1, len(vocabulary.source), (_RANDOM_PROBES, _PROBE_TOKENS // 2))
+    texts = [*_PROBES, *(vocabulary.source.decode(ids).strip() for ids in random.tolist())]
+    lines = [prefixed(prefix, text) for prefix, text in zip(vocabulary.prefixes * len(texts), texts, strict=False)]
+    whole = vocabulary.source.encode(lines)
+    sources = [[*ids[:-1][: model.max_length - 1], EOS] for ids in whole]
+    limits = torch.full((len(lines),), min(_PROBE_TOKENS, model.max_length))
+    targets = [[*best.ids, EOS] for [best] in search([model], Packed.from_lists(sources), limits, SearchConfig(beam=1))]
+    pieces = [vocabulary.source.pieces(ids) for ids in sources], [vocabulary.target.pieces(ids) for ids in targets]
+    if writer is to_transformers:
+        for line, ids, theirs in zip(lines, whole, to_transformers.cut(folder, lines), strict=True):
+            if theirs != [each - model.first_class for each in ids]:
+                raise SeqloomError(
+                    f"transformers' tokenizer would cut {line!r} otherwise than in training, so nothing was exported. "
+                    "It takes a prefix like >>de<< as Marian does: use --format ctranslate2, or a prefix like <2de>"
+                )
+    ours = model(Batch.from_lists(sources, targets)).log_probs.numpy()
+    return float(np.abs(np.concatenate(writer.log_probs(folder, *pieces)) - ours).mean())
+
+
+def _card(translator: Translator, writer: ModuleType, folder: Path, precision: str, difference: float) -> str:
+    config, prefixes = translator.model.config, [each for each in translator.vocabulary.prefixes if each]
+    base = f"base_model: {config.init.partition('@')[0]}\n" if config.init and is_hub_name(config.init) else ""
+    usage = writer.USAGE if any(folder.glob(f"{SOURCE}*")) else writer.USAGE.replace(SOURCE, "")
+    parameters = sum(each.numel() for each in translator.model.parameters())
+    listed = "".join(f"\n    {prefix!r}" for prefix in prefixes)
+    paragraphs = [
+        f"---\nlibrary_name: {writer.LIBRARY}\npipeline_tag: translation\n{base}---",
+        "# A translator made with seqloom",
+        f"It has {config.encoder_layers}+{config.decoder_layers} layers of width {config.d_model}, and "
+        f"{parameters:,} parameters in {precision}. On the sentences that the export was checked with, its "
+        f"log-probabilities differ from seqloom's by {difference:.1g} for each token.",
+        f"With this folder's name in `folder`, and a list of sentences in `lines`:\n\n```python\n{usage}\n```",
+        *[f"Begin each line with a prefix from training, and a space:\n{listed}"] * bool(prefixes),
+        f"No source in training had over {translator.seen.longest_source} tokens: split longer text into sentences.",
+    ]
+    return "\n\n".join(paragraphs) + "\n"

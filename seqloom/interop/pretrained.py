@@ -1,0 +1,219 @@
+"""Loads a Hugging Face model into our own, exactly or not at all. It needs no transformers, and runs no code."""
+
+import json
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from seqloom.batch import UNK
+from seqloom.config import ModelConfig, check
+from seqloom.config.schema import flatten
+from seqloom.data.pairs import Lengths
+from seqloom.data.tokenizer import ListedTokenizer, Tokenizer
+from seqloom.data.vocabulary import Vocabulary
+from seqloom.errors import SeqloomError
+from seqloom.files import reading
+from seqloom.inference.folder import CONFIG, with_weights
+from seqloom.inference.translator import Translator
+from seqloom.interop.families import FAMILIES, T5, Family, settings_of, weight_name
+from seqloom.model.positions import sinusoids
+
+FILLER = "<filler>"  # our PAD, where the model's own pad token is its start
+
+_TOKENIZER_FILES = ["*.spm", "spiece.model", "*vocab.json", "tokenizer_config.json", "added_tokens.json"]
+_WEIGHT_FILES = "model.safetensors", "model-*.safetensors", "pytorch_model.bin", "pytorch_model-*.bin"
+_LONGEST, _TARGET_SLACK = 512, 20  # tokens: what T5 and OPUS-MT were trained on, and a guess
+# A key's bias cancels in the softmax, and transformers ignores this leftover of the first T5 files too.
+_WITHOUT_EFFECT = re.compile(r"k_proj\.bias|EncDecAttention\.relative_attention_bias")
+
+
+def is_pretrained(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and "model_type" in _json(folder / CONFIG)
+
+
+def download(name: str) -> Path:
+    """Into Hugging Face's own cache, which `HF_HUB_OFFLINE=1` is served from."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    repository, _, revision = name.partition("@")
+
+    def fetch(*patterns: str) -> Path:
+        try:
+            return Path(snapshot_download(repository, revision=revision or None, allow_patterns=list(patterns)))
+        except Exception as error:  # the client passes on those of HTTP and of the disk as they are
+            cause = str(error).strip().partition("\n")[0]
+            raise SeqloomError(f"{name} is not a folder here, and the hub did not serve it: {cause}") from None
+
+    with disable_progress_bars():
+        folder = fetch(CONFIG, *_TOKENIZER_FILES)
+    _family(name, _json(folder / CONFIG))  # before the large files
+    for pattern in _WEIGHT_FILES:
+        if any((folder := fetch(CONFIG, *_TOKENIZER_FILES, pattern)).glob(pattern)):
+            break
+    return folder
+
+
+def load_pretrained(folder: Path, name: str) -> Translator:
+    settings = flatten(_json(folder / CONFIG))
+    family = _family(name, settings)
+    settings = {"num_decoder_layers": settings.get("num_layers"), **family.defaults} | {
+        key: value for key, value in settings.items() if value is not None or key not in family.keys
+    }
+    state = _read_weights(folder)
+    with reading(folder, KeyError):
+        tables, tied = _take_tables(family, settings, state)
+        vocabulary, orders = _vocabulary(folder, family, settings, tables)
+        start_is_pad = vocabulary.target.listed[0] == FILLER
+        tables["output_bias"] = state.pop("final_logits_bias", torch.zeros(1, len(tables["output"])))[0]
+        config = _config(name, family, settings, tie_embeddings=tied, predict_pad=not start_is_pad)
+        for role, table in tables.items():
+            state[role] = table[orders[role != "source"]]
+        longest = min(_LONGEST, settings.get("max_position_embeddings", _LONGEST))
+
+        def build() -> Any:
+            return Translator.build(config, vocabulary, longest)
+
+        with torch.device("meta"):
+            names = list(build().state_dict())
+        weights = {ours: _take(family, config, ours, state) for ours in names}
+    _check_leftovers(name, config, {key: value for key, value in state.items() if key not in tables})
+    with reading(folder, RuntimeError):
+        return Translator(
+            with_weights(build, weights).eval(), vocabulary, Lengths(longest, _TARGET_SLACK), any_prefix=True
+        )
+
+
+def _family(name: str, settings: dict[str, Any]) -> Family:
+    if (kind := settings.get("model_type")) not in FAMILIES:
+        raise SeqloomError(f"{name}: model_type is {kind}, and seqloom loads {', '.join(FAMILIES)}")
+    return FAMILIES[kind]
+
+
+def _config(name: str, family: Family, settings: dict[str, Any], **found: object) -> ModelConfig:
+    """Whatever would not be written back as it was read is something that our model cannot do."""
+    theirs, key = settings[family.activation_keys[0]], family.activation_keys[0]
+    activation = next((ours for ours, names in family.activations.items() if theirs in names), None)
+    if activation is None:
+        raise SeqloomError(f"{name}: {key}={theirs} cannot be loaded exactly")
+    options = {option: values[0] for option, values in family.takes.items()}
+    options |= {option: settings[key] for key, option in family.keys.items()} | {"activation": activation}
+    config = check(ModelConfig, options | found)
+    for key, value in settings_of(family, config).items():
+        if settings.get(key) != (theirs if key in family.activation_keys else value):
+            raise SeqloomError(
+                f"{name}: {key}={settings.get(key)} cannot be loaded exactly; it would have to be {value}"
+            )
+    return config
+
+
+def _read_weights(folder: Path) -> dict[str, Tensor]:
+    paths = next((found for pattern in _WEIGHT_FILES if (found := sorted(folder.glob(pattern)))), None)
+    if not paths:
+        raise SeqloomError(f"{folder} has no model.safetensors or pytorch_model.bin")
+    state: dict[str, Tensor] = {}
+    for path in paths:
+        with reading(path, SafetensorError, RuntimeError, EOFError, TypeError):
+            try:
+                state |= torch.load(path, "cpu", weights_only=True) if path.suffix == ".bin" else load_file(path)
+            except pickle.UnpicklingError:
+                raise SeqloomError(f"{path} holds more than weights, and loading it could run code") from None
+    return {name: value.float() for name, value in state.items()}
+
+
+def _take_tables(
+    family: Family, settings: dict[str, Any], state: dict[str, Tensor]
+) -> tuple[dict[str, Tensor], bool | str]:
+    """Each role's table, and which are tied. A file may hold a tied one once, or under each name."""
+    shared = state.pop(family.shared or "", None)
+    own = {role: state.pop(name, None) for role, name in family.tables.items()}
+    fallbacks = {
+        "source": [shared, own["target"]],
+        "target": [shared, own["output"]],
+        "output": [own["target"], shared],
+    }
+    tables = {}
+    for role, others in fallbacks.items():
+        if (table := next((each for each in (own[role], *others) if each is not None), None)) is None:
+            raise KeyError(family.tables[role])
+        tables[role] = table
+    inputs, output = (torch.equal(tables[role], tables["target"]) for role in ("source", "output"))
+    if family is T5:
+        scaled = settings.get("scale_decoder_outputs", settings.get("tie_word_embeddings", True))
+        output = output and inputs and scaled
+        tables["output"] = tables["output"] * (settings["d_model"] ** -0.5 if scaled and not output else 1)
+    separate = len(tables["source"]) != len(tables["target"]) or not settings.get("share_encoder_decoder_embeddings", 1)
+    return tables, (bool(output) or ("inputs" if inputs else False)) if inputs or separate else False
+
+
+def _take(family: Family, config: ModelConfig, ours: str, state: dict[str, Tensor]) -> Tensor:
+    if ours.startswith("embeddings."):
+        ours = ours.split(".")[1].replace("shared", "target")
+    factor, shift = family.conversion(ours, config)
+    return ((state[ours] if ours in state else state.pop(weight_name(family, ours, config))) - shift) / factor
+
+
+def _check_leftovers(name: str, config: ModelConfig, state: dict[str, Tensor]) -> None:
+    for key, value in state.items():
+        if "embed_positions" in key:
+            usable = torch.allclose(value, sinusoids(torch.arange(len(value)), config.d_model), atol=1e-3)
+        else:
+            usable = bool(_WITHOUT_EFFECT.search(key))
+        if not usable:
+            raise SeqloomError(f"{name}: its weight {key} has no place in seqloom's model")
+
+
+def _vocabulary(
+    folder: Path, family: Family, settings: dict[str, Any], tables: dict[str, Tensor]
+) -> tuple[Vocabulary, list[list[int]]]:
+    """Also, for the source and the target, their row for each of our ids."""
+    options = _json(folder / "tokenizer_config.json")
+    added = {token["content"]: int(index) for index, token in options.get("added_tokens_decoder", {}).items()}
+    added |= _json(folder / "added_tokens.json")
+    if family is T5 and not (folder / "source.spm").exists():
+        protos = [_sentencepiece(folder / "spiece.model")]
+        pieces = protos[0].pieces(range(len(protos[0])))
+        pieces += [f"<extra_id_{number}>" for number in reversed(range(options.get("extra_ids", 100)))]
+        known = [{piece: index for index, piece in enumerate(pieces)}] * 2
+    else:
+        protos = [_sentencepiece(folder / f"{side}.spm") for side in ("source", "target")]
+        names = "vocab.json", "target_vocab.json" if options.get("separate_vocabs") else "vocab.json"
+        known = [_json(folder / name, needed=True) for name in names]
+    special = [settings[f"{role}_token_id"] for role in ("pad", "decoder_start", "eos")]
+    orders, lists = [], []
+    for ids, rows in zip(known, (len(tables["source"]), len(tables["target"])), strict=True):
+        first = [*special, ids["<unk>"]]
+        if len(set(first[1:])) < UNK or not all(isinstance(each, int) and 0 <= each < rows for each in first):
+            raise SeqloomError(
+                f"{folder}: the pad, start, end and unknown tokens have ids {first}, which cannot be used"
+            )
+        names_by_id = {index: piece for piece, index in (added | ids).items()}
+        orders.append(first + [row for row in range(rows) if row not in first])
+        lists.append([names_by_id.get(row, f"<unused_{row}>") for row in orders[-1]])
+        lists[-1][0] = FILLER if first[0] == first[1] else lists[-1][0]
+    symbols = [piece for piece in lists[0][UNK + 1 :] if piece in added or piece.startswith("<extra_id_")]
+    sides = dict.fromkeys(
+        (each.proto, tuple(listed)) for each, listed in zip([protos[0], protos[-1]], lists, strict=True)
+    )
+    tokenizers = tuple(ListedTokenizer(*side).with_symbols(symbols) for side in sides)
+    tasks = [value.strip() for key, value in settings.items() if re.fullmatch(r"task_specific_params\..*\.prefix", key)]
+    codes = [piece for piece in lists[0] if re.fullmatch(">>.*<<", piece)]
+    prefixes = settings.get("source_prefixes") or (tasks + codes if len(tasks + codes) > 1 else [""])
+    return Vocabulary(tokenizers, tuple(prefixes)), orders
+
+
+def _sentencepiece(path: Path) -> Tokenizer:
+    if not path.is_file():
+        raise SeqloomError(f"{path} is missing: seqloom needs the model's SentencePiece file, not only tokenizer.json")
+    return Tokenizer.load(path)
+
+
+def _json(path: Path, needed: bool = False) -> dict[str, Any]:
+    with reading(path, ValueError, TypeError):
+        return dict(json.loads(path.read_bytes())) if needed or path.exists() else {}

@@ -1,0 +1,165 @@
+"""A folder that stock `AutoModelForSeq2SeqLM` and `AutoTokenizer` load."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqloom.batch import BOS, EOS, PAD, UNK
+from seqloom.errors import SeqloomError
+from seqloom.inference.folder import CONFIG, WEIGHTS, save_tensors
+from seqloom.inference.translator import Translator
+from seqloom.interop.families import FAMILIES, MARIAN, PEGASUS, T5, T5GEMMA, Family, settings_of, weight_name
+from seqloom.model.positions import sinusoids
+
+LIBRARY = "transformers"
+FILES = WEIGHTS, CONFIG, "generation_config.json", "tokenizer_config.json", "*.spm", "vocab.json", "target_vocab.json"
+USAGE = """\
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForSeq2SeqLM.from_pretrained(folder)
+outputs = model.generate(**tokenizer(lines, padding=True, return_tensors="pt"))
+translations = tokenizer.batch_decode(outputs, skip_special_tokens=True)"""
+
+
+def family_for(translator: Translator) -> Family:
+    """The stock class that holds this model. If none does, the nearest one's objections are given."""
+    config, objections = translator.model.config, {}
+    ours = dict(config) | {"d_head": None if config.heads * config.head_dim == config.d_model else config.d_head}
+    for family in FAMILIES.values():
+        takes = {**family.takes, "activation": tuple(family.activations)}
+        found = [
+            f"model.{key}={ours[key]} (it has {' or '.join(map(str, values))})"
+            for key, values in takes.items()
+            if ours[key] not in values
+        ]
+        if not translator.vocabulary.joint and len(family.size_keys) == 1:
+            found.append("data.vocabulary=separate (it has one for both sides)")
+        if not found:
+            return family
+        objections[family.architecture] = found
+    nearest = min(objections, key=lambda name: (len(objections[name]), "norm=" in str(objections[name])))
+    raise SeqloomError(
+        f"no stock class in transformers holds this model. The nearest, {nearest}, cannot take "
+        f"{', '.join(objections[nearest])}. --format ctranslate2 takes more layouts"
+    )
+
+
+def write(translator: Translator, folder: Path, precision: str) -> None:
+    if precision != "float32":
+        raise SeqloomError(f"--quantization {precision} is for ctranslate2; transformers takes a dtype when it loads")
+    family, model, first = family_for(translator), translator.model, translator.model.first_class
+    save_tensors(_weights(family, translator), folder / WEIGHTS)
+    special = {"pad_token_id": PAD, "decoder_start_token_id": BOS - first, "eos_token_id": EOS - first}
+    special["bos_token_id"] = special["decoder_start_token_id"]
+    _write_json(folder / CONFIG, _nested(_settings(family, translator, special)))
+    forbidden = {PAD, BOS - first, *[UNK - first] * (not translator.writes_unknown)}
+    search = {"num_beams": 5, "max_length": model.max_length + 1, "suppress_tokens": sorted(forbidden)}
+    _write_json(folder / "generation_config.json", special | search | {"begin_suppress_tokens": [EOS - first]})
+    _write_tokenizer(translator, folder)
+
+
+def cut(folder: Path, lines: list[str]) -> list[list[int]]:
+    """By the exported tokenizer."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")  # which encoding does not use
+        return _quiet_library().AutoTokenizer.from_pretrained(folder)(lines)["input_ids"]
+
+
+@torch.no_grad()
+def log_probs(folder: Path, sources: list[list[str]], targets: list[list[str]]) -> list[list[float]]:
+    """Of each piece of the targets, by the exported model. Both sides end with EOS."""
+    model, found = _quiet_library().AutoModelForSeq2SeqLM.from_pretrained(folder).eval(), []
+    tables = [json.loads(path.read_bytes()) for path in sorted(folder.glob("*vocab.json"))]  # the target's first
+    for source, target in zip(sources, targets, strict=True):
+        ids, labels = [tables[-1][piece] for piece in source], [tables[0][piece] for piece in target]
+        inputs = torch.tensor([[model.generation_config.decoder_start_token_id, *labels[:-1]]])
+        logits = model(input_ids=torch.tensor([ids]), decoder_input_ids=inputs).logits[0]
+        found.append(logits.log_softmax(-1)[range(len(labels)), labels].tolist())
+    return found
+
+
+def _quiet_library() -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def _weights(family: Family, translator: Translator) -> dict[str, Tensor]:
+    model, config = translator.model, translator.model.config
+
+    def converted(name: str, value: Tensor) -> Tensor:
+        factor, shift = family.conversion(name, config)
+        return value.detach() * factor + shift
+
+    ours = {name: value for name, value in model.state_dict().items() if not name.startswith("embeddings.")}
+    if family in (MARIAN, PEGASUS):  # they always have biases
+        linear = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+        ours = {f"{name}.bias": torch.zeros(module.out_features) for name, module in linear.items()} | ours
+        ours["output_bias"] = ours.get("output_bias", torch.zeros(model.vocab_size))[None, model.first_class :]
+    if family is PEGASUS and config.positions == "sinusoidal":
+        table = sinusoids(torch.arange(translator.most_positions), config.d_model)
+        ours |= {f"{stack}.positions.table.weight": table for stack in ("encoder", "decoder")}
+    weights = {weight_name(family, name, config): converted(name, value) for name, value in ours.items()}
+
+    names = dict(family.tables)
+    if config.tie_embeddings is True:
+        del names["output"]
+    if family.shared and translator.vocabulary.joint:
+        keeps_one = config.tie_embeddings is True or family is T5
+        names = {role: name for role, name in names.items() if role == "output" or not keeps_one}
+        weights[family.shared] = converted("target", model.embedding("target").get_parameter("weight"))
+    weights |= {name: converted(role, model.embedding(role).get_parameter("weight")) for role, name in names.items()}
+    tables = {family.shared, *names.values()}
+    return {name: value[model.first_class :] if name in tables else value for name, value in weights.items()}
+
+
+def _settings(family: Family, translator: Translator, special: dict[str, int]) -> dict[str, Any]:
+    model, vocabulary, config = translator.model, translator.vocabulary, translator.model.config
+    settings = {"model_type": family.model_type, "architectures": [family.architecture], "is_encoder_decoder": True}
+    settings |= {key: len(getattr(vocabulary, side)) - model.first_class for key, side in family.size_keys.items()}
+    settings |= {"tie_word_embeddings": config.tie_embeddings is True, "source_prefixes": vocabulary.prefixes}
+    if family is T5GEMMA:
+        each = {**special, "max_position_embeddings": translator.most_positions}
+        settings |= {f"{stack}.{key}": value for stack in ("encoder", "decoder") for key, value in each.items()}
+    elif family is not T5:
+        settings |= {"max_position_embeddings": translator.most_positions, "forced_eos_token_id": None}
+    if family is MARIAN:
+        settings["share_encoder_decoder_embeddings"] = vocabulary.joint
+    return settings | special | settings_of(family, config)
+
+
+def _write_tokenizer(translator: Translator, folder: Path) -> None:
+    """Marian's is the stock tokenizer that runs SentencePiece itself, and so cuts exactly as training did."""
+    vocabulary, first = translator.vocabulary, translator.model.first_class
+    for side, name in (("source", "vocab.json"), ("target", "target_vocab.json")):
+        tokenizer = getattr(vocabulary, side)
+        (folder / f"{side}.spm").write_bytes(tokenizer.proto)
+        if side == "source" or not vocabulary.joint:
+            pieces = tokenizer.pieces(range(first, len(tokenizer)))
+            _write_json(folder / name, {piece: index for index, piece in enumerate(pieces)})
+    pad, start, end, unknown = vocabulary.target.pieces([first, BOS, EOS, UNK])
+    options: dict[str, Any] = {"pad_token": pad, "bos_token": start, "eos_token": end, "unk_token": unknown}
+    options |= {"tokenizer_class": "MarianTokenizer", "separate_vocabs": not vocabulary.joint}
+    options |= {"split_special_tokens": True, "clean_up_tokenization_spaces": False}
+    _write_json(folder / "tokenizer_config.json", options | {"model_max_length": translator.most_positions})
+
+
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        place = nested
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[name] = value
+    return nested
+
+
+def _write_json(path: Path, fields: dict[str, Any]) -> None:
+    path.write_text(json.dumps(fields, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
