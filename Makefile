@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow lint gpu pins
+.PHONY: demo test test-slow lint gpu docs pins
 
 demo: $(VENV)/.base
 	$(BIN)/seqloom train demo
@@ -28,6 +28,9 @@ gpu: $(VENV)/.dev
 	$(BIN)/pytest -m cuda tests/test_cuda.py
 	$(BIN)/seqloom bench base
 
+docs: $(VENV)/.base
+	$(BIN)/python -m seqloom.config.reference > docs/settings.md
+
 # Rewrites constraints.txt from a new environment. pip would record torch's build (+cpu) too.
 pins:
 	$(PYTHON) -m venv --clear $(VENV)
@@ -37,7 +40,7 @@ pins:
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	@echo "Installing into $(VENV), which takes a few minutes the first time"
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.[export]'
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.base

@@ -49,17 +49,12 @@ def agreement():
     inputs = [
         {"input_ids": each.source.ids[None] - 1, "decoder_input_ids": each.target.ids[None] - 1} for each in batches
     ]
-    model, plain = (
-        translator.model,
-        transformers.AutoModelForSeq2SeqLM.from_pretrained(MODEL, attn_implementation="eager"),
-    )
-    gaps = {"seqloom": [], "its own eager attention": []}
+    model, gaps = translator.model, {"ours": [], "ours with the search's faster products": []}
     for batch, arguments in zip(batches, inputs, strict=True):
         wanted = stock(**arguments).logits[0]
-        for name, logits in zip(
-            gaps, (model.logits(model.states(batch))[:, 1:], plain(**arguments).logits[0]), strict=True
-        ):
-            gaps[name].append(float((logits - wanted).abs().max()))
+        for name, mode in zip(gaps, (torch.no_grad, torch.inference_mode), strict=True):
+            with mode():
+                gaps[name].append(float((model.logits(model.states(batch))[:, 1:] - wanted).abs().max()))
     for name, each in gaps.items():
         within = sum(gap <= 1e-4 for gap in each)
         print(f"transformers' logits and {name}: {max(each):.1e} apart at most; within 1e-4 in {within} of {len(each)}")

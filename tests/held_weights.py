@@ -7,6 +7,7 @@ from seqloom.batch import Batch
 from seqloom.config import load_config
 from seqloom.data.loader import Update
 from seqloom.data.plan import Position
+from seqloom.model.transformer import Transformer
 from seqloom.trainer.engine import Engine, Ranks, resolve_hardware
 
 shares = {}
@@ -26,7 +27,9 @@ class Watched(Engine):
 
 config, ranks = load_config("tiny", ["hardware.strategy=zero3", "model.d_model=512", "model.d_ff=512"]), Ranks(0)
 with ranks.together(), ExitStack() as until_done:
-    engine = Watched(ranks, config, resolve_hardware(config, ranks), (1000, None), until_done)
+    engine = Watched(
+        ranks, config, resolve_hardware(config, ranks), lambda model, _: Transformer(model, 1000, 64), until_done
+    )
     engine.step(1, Update({0: Batch.from_lists([[5, 2]], [[6, 2]], 64)}, 6, 6, Position()))
     shares["trained"] = share(engine.model)
     ranks.on_main(lambda: print(json.dumps(shares)))

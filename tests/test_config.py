@@ -6,6 +6,7 @@ from support import ROOT, TRANSLATION_PRESETS
 
 from seqloom import SeqloomError
 from seqloom.config import RunConfig, dump_config, load_config
+from seqloom.config.reference import reference
 
 
 def from_text(tmp_path, text, *overrides):
@@ -112,6 +113,7 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         from_text(tmp_path, text)
 
 
-def test_every_key_is_documented():
-    page = (ROOT / "docs" / "configuration.md").read_text()
-    assert [key for key in RunConfig().flat() if f"`{key}`" not in page] == []
+def test_the_page_of_settings_is_current_and_whole():
+    page = (ROOT / "docs" / "settings.md").read_text()
+    assert page == reference(), "run `make docs`"
+    assert [key for key in RunConfig().flat() if f"| `{key}` |" not in page] == []

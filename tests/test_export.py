@@ -81,7 +81,7 @@ def ctranslate2_scores(folder, sources, targets):
 def run_the_card(folder, lines):
     names = {"folder": str(folder), "lines": lines}
     exec(re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1], names)
-    return names["translations"]
+    return names
 
 
 @pytest.mark.parametrize("options", IN_BOTH.values(), ids=IN_BOTH)
@@ -128,6 +128,13 @@ def test_a_pretrained_model_comes_out_as_it_went_in(pairs, tmp_path, save):
     for form, scores in (("hf", stock_scores), ("ctranslate2", ctranslate2_scores)):
         seqloom.export(origin, tmp_path / form, form)
         assert scores(tmp_path / form, *sides) == expected
+    lines, tokenizer = (
+        [">>zh<< nine dogs" if save is save_marian else "nine dogs"],
+        seqloom.load(origin).vocabulary.source,
+    )
+    assert run_the_card(tmp_path / "ctranslate2", lines)["pieces"] == [
+        tokenizer.pieces(*tokenizer.encode(lines, False))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -139,7 +146,9 @@ def test_the_cards_code_translates_as_we_do(trained, pairs, tmp_path, options):
     result = cli("export", trained, tmp_path / "out", "--format", *options)
     assert (result.returncode, result.stdout) == (0, f"{tmp_path / 'out'}\n"), result.stderr
     lines = [source for source, _ in pairs[:40]]
-    same = sum(map(str.__eq__, run_the_card(tmp_path / "out", lines), seqloom.load(trained).translate(lines)))
+    same = sum(
+        map(str.__eq__, run_the_card(tmp_path / "out", lines)["translations"], seqloom.load(trained).translate(lines))
+    )
     assert same >= 38 and str(trained) not in (tmp_path / "out/README.md").read_text()
 
 

@@ -19,7 +19,7 @@ ORDER = [
     "batch|pictures",
     "config",
     "files|slurm",
-    "console|errors",
+    "allocator|console|errors|private",
 ]
 CONFINED = {"accelerate": "engine", "deepspeed": "engine", "torch.distributed": "engine", "wandb": "tracking"}
 
@@ -29,7 +29,7 @@ def imports(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def test_imports_point_one_way():
@@ -37,7 +37,7 @@ def test_imports_point_one_way():
     for path in (ROOT / "seqloom").rglob("[!_]*.py"):
         part = path.relative_to(ROOT / "seqloom").parts[0].removesuffix(".py")
         for name in imports(path):
-            if name.startswith("seqloom."):
+            if name.startswith("seqloom.") and name != "seqloom.SeqloomError":
                 other = name.split(".")[1]
                 assert other == part or level[other] > level[part], f"{path} imports {name}"
             assert all(home in path.parts for library, home in CONFINED.items() if name.startswith(library)), path

@@ -40,7 +40,7 @@ def test_cached_decoding_equals_uncached_as_hypotheses_fork_and_sentences_end(op
     decoder = CachedDecoder(model, Packed.from_lists(sources))
     prefixes, width = [[] for _ in sources], 1
     for length in range(8):
-        got = decoder.step(torch.tensor([[BOS, *prefix][-1] for prefix in prefixes]))
+        got = decoder.step(torch.tensor([[BOS, *prefix][-1] for prefix in prefixes]), torch.arange(len(prefixes)))
         expected = [uncached_next(model, sources[row // width], prefix) for row, prefix in enumerate(prefixes)]
         torch.testing.assert_close(got, torch.stack(expected), rtol=0, atol=1e-4)
 
@@ -131,4 +131,5 @@ def test_the_quick_top_k_equals_torchs(vocab):
 
 def test_the_product_for_inference_equals_torchs():
     x, weight, bias = torch.randn(99, 40), torch.randn(70, 40), torch.randn(70)
-    torch.testing.assert_close(linear(x, weight, bias), x @ weight.T + bias)
+    with torch.inference_mode():
+        torch.testing.assert_close(linear(x, weight, bias), x @ weight.T + bias)

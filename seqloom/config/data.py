@@ -113,18 +113,32 @@ class TokenizerFiles(Section):
 
 class DataConfig(Section):
     train: AnyCorpus | list[AnyCorpus] | Literal["synthetic"] | None = None
+    """A [corpus](data.md#corpora), [several](data.md#mixing), or `synthetic`."""
     valid: AnyCorpus | list[AnyCorpus] | None = None
+    """A corpus, or several named ones. Without it, pairs are [held out](data.md#validation)."""
     temperature: PositiveFloat | None = None
+    """Mixes corpora in proportion to size^(1/temperature)."""
     stream: bool = False
+    """Train [straight from the text](data.md#streaming), with no store."""
     cache: Location | None = None
+    """Where the tokenizer and the store are kept, instead of `out`/cache. Runs can share it."""
     vocab_size: Annotated[Count, Field(ge=300)] = 8000
+    """The most pieces in a vocabulary; at least 300."""
     vocabulary: Literal["joint", "separate"] = "joint"
+    """One vocabulary, or one for each side."""
     tokenizer: Location | TokenizerFiles | None = None
+    """Your own SentencePiece model, or `{source: FILE, target: FILE}`, instead of a new one."""
     symbols: list[Annotated[str, AfterValidator(_symbol)]] = []  # noqa: RUF012
+    """Symbols that stay whole, such as `[<sep>, <url>]`. With `model.init`, those that it lacks are added."""
     subword_sampling: Fraction = 0.0
+    """The chance that a piece is split in two each time that it is read."""
     max_length: Annotated[Count, Field(ge=2)] = 256
+    """The most tokens on either side of a training pair, EOS included."""
     max_ratio: Annotated[float, Field(gt=1)] | Literal["auto"] | None = "auto"
+    """The [length ratio](data.md#filters) past which a pair is dropped; `null` is no limit. `auto` is 5, or what the
+    run being resumed or forked had."""
     deduplicate: bool = False
+    """Keep only the first of equal pairs."""
 
     @property
     def ratio_limit(self) -> float | None:

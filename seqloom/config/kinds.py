@@ -15,7 +15,7 @@ Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolut
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 def is_hub_name(name: object) -> bool:

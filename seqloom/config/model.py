@@ -9,30 +9,56 @@ from seqloom.config.kinds import Count, Fraction, Section, model_name
 
 class ModelConfig(Section):
     init: Annotated[str, AfterValidator(model_name)] | None = None
+    """A run, or a Hugging Face model's name or folder, to [fine-tune](pretrained.md). It gives the shape and the
+    tokenizer."""
     d_model: Count = 256
+    """The width."""
     heads: Count = 4
+    """Attention heads."""
     d_head: Count | None = None
+    """A head's width, if it is not `d_model` / `heads`."""
     d_ff: Count = 1024
+    """The feed-forward width."""
     encoder_layers: NonNegativeInt = 3
+    """The encoder's depth."""
     decoder_layers: NonNegativeInt = 3
+    """The decoder's depth."""
     norm: Literal["pre", "post", "sandwich"] = "pre"
+    """Where norms stand. `sandwich` is before and after each sublayer, inside the skip connection."""
     norm_type: Literal["layer", "rms"] = "layer"
+    """LayerNorm or RMSNorm."""
     positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
+    """`relative` is T5's bias on the attention scores, for which CUDA uses SDPA instead of flash attention."""
     relative_buckets: Count = 32
+    """The distances that `relative` tells apart."""
     relative_distance: Count = 128
+    """Where its last bucket begins."""
     activation: Literal["relu", "gelu", "swish", "swiglu", "geglu", "geglu_tanh"] = "relu"
+    """Those with `glu` are gated. `geglu_tanh` approximates GELU as T5 1.1 does."""
     bias: bool = True
+    """Biases in the linear layers. Keys never have one."""
     output_bias: bool = False
+    """A bias on the logits, as Marian has."""
     tie_embeddings: bool | Literal["inputs"] = True
+    """One table for source, target and output, or three. `inputs` ties only the first two."""
     scale_embeddings: bool = True
+    """Multiply the embeddings by the root of `d_model`."""
     predict_pad: bool = True
+    """Whether PAD has a share of the softmax. It has none in Marian and T5, whose own pad token is our BOS."""
     image_size: Count = 32
+    """For `image`: the side, in pixels, that pictures are resized to."""
     patch_size: Count = 8
+    """For `image`: a patch's side."""
     channels: Count = 3
+    """For `image`: 1 for grey, 3 for colour."""
     dropout: Fraction = 0.1
-    embedding_dropout: Fraction | None = None  # follows `dropout`
+    """On each sublayer's output. At 0 there is no dropout at all, unless another dropout key is set."""
+    embedding_dropout: Fraction | None = None
+    """On the embeddings, if not `model.dropout`."""
     attention_dropout: Fraction = 0.0
+    """On attention weights. Above 0, CUDA uses SDPA instead of flash attention."""
     ff_dropout: Fraction = 0.0
+    """Inside the feed-forward block."""
 
     @property
     def head_dim(self) -> int:

@@ -1,4 +1,4 @@
-"""Every setting, with its type and default. docs/configuration.md describes them."""
+"""Every setting, with its type, default and meaning. docs/settings.md is made from them."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,33 +12,63 @@ from seqloom.config.model import ModelConfig
 
 class TrainConfig(Section):
     steps: Count = 1000
+    """Updates."""
     minutes: PositiveFloat | None = None
+    """A [time budget](training.md#a-time-budget) for the whole command. Of this and `train.steps`, the one set last
+    holds."""
     batch_tokens: Count = 4096
+    """The most real target tokens or labels in an update, over all devices."""
     optimizer: Literal["adam", "muon"] = "adam"
+    """`muon` is Muon on the hidden matrices, scaled to share Adam's rate, and Adam on the rest."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
+    """Adam's decays."""
     eps: PositiveFloat = 1e-9
+    """Adam's epsilon."""
     weight_decay: NonNegativeFloat = 0.0
+    """Decoupled, on matrices and embeddings."""
     schedule: Literal["noam", "constant"] = "noam"
+    """After a linear warm-up, `noam` falls with the inverse square root, and `constant` stays."""
     lr: PositiveFloat | None = 2e-3
+    """The peak rate."""
     lr_factor: PositiveFloat | None = None
+    """The rate in the paper's form: factor × d_model^-0.5 × min(step^-0.5, step × warmup^-1.5). Of the two, the one set
+    last holds."""
     muon_scale: PositiveFloat = 1.0
+    """Muon's rate, as a multiple of Adam's."""
     warmup: Count = 200
+    """Updates up to the peak."""
     cooldown: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The last share of the run, in which the rate also falls linearly to zero."""
     freeze: Annotated[list[str], BeforeValidator(lambda parts: [parts] if isinstance(parts, str) else parts)] = []  # noqa: RUF012
+    """[Parts](pretrained.md#fine-tuning) that do not learn, such as `[embeddings, encoder]`."""
     clip: NonNegativeFloat = 1.0
+    """The largest gradient norm; 0 is no clipping."""
     label_smoothing: Fraction = 0.1
+    """As in `F.cross_entropy`."""
     dropout_epochs: NonNegativeFloat = 0
+    """Dropout rises from none to its set rates over this many epochs, in six stairs, so that one setting suits short
+    and long runs."""
     log_every: Count = 10
+    """Updates between rows of metrics. The last update is always logged, validated and saved."""
     eval_every: Count = 200
+    """Updates between validations."""
     save_every: Count = 200
+    """Updates between checkpoints."""
     keep_checkpoints: Count = 3
-    best_by: str | None = None  # the task's first metric
+    """The newest to keep, besides the best and the one before the cool-down."""
+    best_by: str | None = None
+    """What makes a model [the best](training.md#the-best-model): `loss`, or a score of the task. The default is its
+    first, such as `bleu`."""
     patience: Count | None = None
+    """Stop after this many validations in a row with no new best."""
     average: Count = 1
+    """At the end, also try the mean of this many of the last routine checkpoints."""
     ema: Fraction = 0.0
+    """The decay of a moving average of the weights, such as 0.999, which is tried at each validation."""
     fork_from: Annotated[str, Field(pattern=f"^{ARTIFACT}.+")] | Location | None = Field(
         default=None, alias="from", union_mode="left_to_right"
     )
+    """A checkpoint, or its [artifact](wandb.md#artifacts), to [fork](training.md#resume-extend-fork) from."""
 
     @property
     def cooldown_start(self) -> int:
@@ -59,26 +89,47 @@ class TrainConfig(Section):
 
 class HardwareConfig(Section):
     strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3"] = "auto"
+    """`auto` is the first that fits; see [scaling](scaling.md)."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """fp16 has loss scaling. On a GPU, `auto` is bf16 if the card has it, and otherwise fp16. On a CPU, it times a
+    matrix product in bf16 and fp32, once for each run and processor. Weights stay in fp32."""
     micro_tokens: Count | Literal["auto"] = "auto"
+    """The most source plus target tokens in one pass; accumulation follows from it. `auto` is the most that fits by
+    calculation, and on a CPU at most 768 MB or 5,120 tokens, whichever is more."""
     compile: bool | Literal["auto"] = "auto"
+    """`true` runs torch.compile on each layer, which needs a C++ compiler. `auto` is off. Not with `zero3`."""
     deterministic: bool = False
+    """Only repeatable CUDA kernels. The CPU is repeatable without it."""
     offload_optimizer: bool = False
+    """Keep the optimizer's state, and run it, on the host. Needs ZeRO."""
     offload_parameters: bool = False
+    """Keep the weights on the host. Needs `zero3`."""
     checkpoint_activations: bool = False
+    """Recompute each layer in the backward pass."""
     deepspeed_config: Location | None = None
+    """Your own [DeepSpeed JSON](scaling.md#your-own-deepspeed-json)."""
     memory_gb: PositiveFloat | None = None
+    """The memory that `auto` plans for on each rank, if not the device's."""
     hang_minutes: NonNegativeFloat = 20
+    """A run with no progress for this long prints its stacks and exits. At 0, only a wait of 30 minutes for another
+    rank within an update ends it."""
 
 
 class WandbConfig(Section):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """See [W&B](wandb.md#online-and-offline)."""
     project: str | None = None
+    """Where the run goes. Naming one puts it online."""
     entity: str | None = None
+    """The project's owner."""
     name: str | None = None
+    """The run's name, if not its folder's."""
     samples: bool = True
+    """Send sample translations and an attention picture, which hold validation text."""
     weights: bool = True
+    """Send checkpoints and the model as artifacts."""
     artifact_minutes: NonNegativeFloat = 60
+    """The least time between two uploads of weights, but for the last."""
 
 
 class SearchConfig(Section):
@@ -114,8 +165,11 @@ class SearchConfig(Section):
 
 class RunConfig(Section):
     out: Location = Field(default=Path("runs/run"), validate_default=True)
+    """The [run folder](training.md#the-run-folder). A preset or a file makes it `runs/` and its own name."""
     seed: NonNegativeInt = 1
+    """Decides the initial weights, the data order and dropout."""
     task: str = "translate"
+    """`translate`, or [another task](tasks.md)."""
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()

@@ -140,7 +140,7 @@ class Predictor(Generic[N]):
     def device(self) -> torch.device:
         return self.model.output_weight.device
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def summed_loss(
         self, pairs: Pairs, rows: Ints, batch_tokens: int, beat: Callable[[], None] = lambda: None
     ) -> float:

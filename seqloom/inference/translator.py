@@ -9,6 +9,7 @@ from statistics import fmean
 import numpy as np
 import torch
 
+from seqloom.allocator import keeping_freed_memory
 from seqloom.batch import EOS, Batch, Packed
 from seqloom.config import ModelConfig, SearchConfig, check
 from seqloom.console import say
@@ -106,7 +107,8 @@ class Translator(Predictor[Transformer]):
         unfinished = _Note("the translation reached its length limit, and may be cut short")
         for chunk in chunks:
             lines = self._with_prefix(chunk, options)
-            found = self.search(lines, options, done)
+            with keeping_freed_memory():
+                found = self.search(lines, options, done)
             for line, (best, *_) in zip(lines, found, strict=True):
                 done += 1
                 split.add(done, best.parts > 1)

@@ -90,6 +90,8 @@ def _card(translator: Translator, writer: ModuleType, folder: Path, precision: s
     config, prefixes = translator.model.config, [each for each in translator.vocabulary.prefixes if each]
     base = f"base_model: {config.init.partition('@')[0]}\n" if config.init and is_hub_name(config.init) else ""
     usage = writer.USAGE if any(folder.glob(f"{SOURCE}*")) else writer.USAGE.replace(SOURCE, "")
+    if translator.vocabulary.source.listed and any(prefix.startswith(">>") for prefix in prefixes):
+        usage = usage.replace(to_ctranslate2.CUT, to_ctranslate2.CUT_AFTER_CODE)
     parameters = sum(each.numel() for each in translator.model.parameters())
     listed = "".join(f"\n    {prefix!r}" for prefix in prefixes)
     paragraphs = [

@@ -55,7 +55,9 @@ def download(name: str) -> Path:
         folder = fetch(CONFIG, *_TOKENIZER_FILES)
     _family(name, _json(folder / CONFIG))  # before the large files
     for pattern in _WEIGHT_FILES:
-        if any((folder := fetch(CONFIG, *_TOKENIZER_FILES, pattern)).glob(pattern)):
+        if "*" in pattern or not (folder / pattern).exists():  # shards may have come in part
+            fetch(pattern)
+        if any(folder.glob(pattern)):
             break
     return folder
 

@@ -16,13 +16,18 @@ from seqloom.model.positions import sinusoids
 
 LIBRARY = "ctranslate2"
 FILES = "model.bin", "config.json", "*_vocabulary.json", f"*{TOKENIZER}"
+CUT = "source.encode(lines, out_type=str)"
+CUT_AFTER_CODE = (
+    "[[code, *source.encode(text, out_type=str)] for code, text in (line.split(None, 1) for line in lines)]"
+)
 USAGE = f"""\
 import ctranslate2
 from sentencepiece import SentencePieceProcessor
 
 source = SentencePieceProcessor(f"{{folder}}/{SOURCE}{TOKENIZER}")
 target = SentencePieceProcessor(f"{{folder}}/{TOKENIZER}")
-results = ctranslate2.Translator(folder).translate_batch(source.encode(lines, out_type=str), beam_size=5)
+pieces = {CUT}
+results = ctranslate2.Translator(folder).translate_batch(pieces, beam_size=5)
 translations = [target.decode(result.hypotheses[0]).replace("▁", " ") for result in results]"""
 
 _ACTIVATIONS = {

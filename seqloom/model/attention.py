@@ -11,6 +11,7 @@ from torch import Tensor
 from seqloom.batch import Packed
 from seqloom.model.bins import Grid, fill_bins
 from seqloom.model.pointwise import dropped_out
+from seqloom.private import softmax_gradient
 
 Relative = Callable[[Tensor], Tensor]  # distances [...] -> biases [heads, ...]
 
@@ -159,7 +160,7 @@ class _PlainAttention(torch.autograd.Function):
                 d_scores = (d_out @ v.mT).mul_(kept)
                 d_scores.addcmul_(weight, d_scores.sum(-1, keepdim=True), value=-1)
             else:
-                d_scores = torch._softmax_backward_data(d_out @ v.mT, weight, -1, weight.dtype)
+                d_scores = softmax_gradient(d_out @ v.mT, weight)
             if d_relative is not None:
                 width = weight.shape[-1]
                 d_relative[:, :width, :width] += d_scores.unflatten(0, (-1, len(relative))).sum(0)

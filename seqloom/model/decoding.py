@@ -54,19 +54,19 @@ class CachedDecoder:
         self.memories = [KeyValue(*(x[tokens].transpose(1, 2).contiguous() for x in memory)) for memory in memories]
         self.caches = [KeyValueCache() for _ in model.decoder.layers]
         self.ancestry = real.new_zeros(len(real), 0)  # [hypotheses, cached tokens]: which are its own
-        self.cached_positions = places[:0]
+        self.cached_positions = self.rows = places[:0]
 
-    def step(self, ids: Tensor) -> Tensor:
-        """The newest ids [hypotheses] -> log-probabilities of the next [hypotheses, vocab]."""
-        positions, sentences = torch.full_like(ids, self.position), len(self.mask)
+    def step(self, ids: Tensor, rows: Tensor) -> Tensor:
+        """The newest ids [hypotheses] -> log-probabilities of the next [rows, vocab]. Other rows cannot go on."""
+        positions, sentences, self.rows = torch.full_like(rows, self.position), len(self.mask), rows
         self.position += 1
         newest = torch.eye(len(ids) // sentences, dtype=torch.bool, device=ids.device).repeat(sentences, 1)
         self.ancestry = torch.cat([self.ancestry, newest], 1)
-        self.cached_positions = torch.cat([self.cached_positions, positions[: newest.shape[1]]])
+        self.cached_positions = torch.cat([self.cached_positions, positions[:1].expand(newest.shape[1])])
         relative = self.model.decoder.positions.relative
         bias = relative(self.cached_positions[None] - positions[0]) if relative else None  # [heads, 1, cached tokens]
         attend_past = [partial(self._attend_past, cache, bias) for cache in self.caches]
-        states = self.model.decode(ids, positions, attend_past, partial(self._attend, self.mask), self.memories)
+        states = self.model.decode(ids[rows], positions, attend_past, partial(self._attend, self.mask), self.memories)
         logits = self.model.logits(states)
         return torch.log_softmax(logits, -1, out=logits)
 
@@ -93,11 +93,13 @@ class CachedDecoder:
         scores = self._by_sentence(query * query.shape[-1] ** -0.5) @ key.mT
         if bias is not None:
             scores += bias
-        return (scores.where(mask, -torch.inf).softmax(-1) @ value).transpose(1, 2).flatten(0, 1)
+        attended = scores.where(mask, -torch.inf).softmax(-1) @ value
+        return attended.transpose(1, 2).flatten(0, 1).index_select(0, self.rows)
 
     def _by_sentence(self, x: Tensor) -> Tensor:
-        """[hypotheses, heads, head_dim] -> [sentences, heads, hypotheses of each, head_dim]."""
-        return x.unflatten(0, (len(self.mask), -1)).transpose(1, 2)
+        """[rows, heads, head_dim] -> [sentences, heads, hypotheses of each, head_dim]."""
+        whole = x.new_zeros(len(self.ancestry), *x.shape[1:]).index_copy_(0, self.rows, x)
+        return whole.unflatten(0, (len(self.mask), -1)).transpose(1, 2)
 
 
 class Ensemble:
@@ -106,8 +108,8 @@ class Ensemble:
     def __init__(self, models: Sequence[Generative], source: Packed) -> None:
         self.decoders = [CachedDecoder(model, source) for model in models]
 
-    def step(self, ids: Tensor) -> Tensor:
-        return mean_probability([decoder.step(ids) for decoder in self.decoders])
+    def step(self, ids: Tensor, rows: Tensor) -> Tensor:
+        return mean_probability([decoder.step(ids, rows) for decoder in self.decoders])
 
     def select(self, parents: Tensor, sentences: Tensor) -> None:
         for decoder in self.decoders:

@@ -4,14 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seqloom.private import onednn_linear
+
 _LEAST_ROWS = 32  # oneDNN builds a kernel for each new shape, which fewer would not repay
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`. In fp32 that goes to MKL, which on AMD's processors is half as fast as oneDNN."""
-    suits = x.is_cpu and x.dtype == torch.float32 and len(x) >= _LEAST_ROWS and not torch.is_grad_enabled()
+    """`F.linear`. In fp32 that goes to MKL, which on AMD's processors is half as fast as oneDNN.
+
+    oneDNN's rounding errors are about three times as large, so it serves only under `torch.inference_mode`.
+    """
+    suits = x.is_cpu and x.dtype == torch.float32 and len(x) >= _LEAST_ROWS and torch.is_inference_mode_enabled()
     if suits and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return onednn_linear(x, weight, bias)
     return F.linear(x, weight, bias)
 
 

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from seqloom.private import layer_norm_gradients
+
 
 def _is_eager_cpu(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling()
@@ -80,7 +82,5 @@ class _RMSNorm(torch.autograd.Function):
         # LayerNorm's fused kernel with a mean of zero is right but for the term that centring adds.
         x, weight, scale = ctx.saved_tensors
         grad = grad.contiguous()
-        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, (True, True, False)
-        )
+        grad_x, grad_weight = layer_norm_gradients(grad, x, torch.zeros_like(scale), scale, weight)
         return grad_x.add_((grad @ weight)[:, None] * scale / len(weight)), grad_weight, None

@@ -13,7 +13,7 @@ from seqloom.config import SearchConfig
 from seqloom.model.decoding import Ensemble
 from seqloom.model.transformer import Generative
 
-_BLOCK = 64
+_BLOCK, _COUNT_BITS = 64, 5
 
 
 @dataclass(frozen=True)
@@ -49,17 +49,19 @@ def search(
     ids = torch.full((len(limits), 1), BOS, device=device)  # [sentences * hypotheses, length]
     while len(sentences):
         length = ids.shape[1]
-        log_probs = decoder.step(ids[:, -1]).unflatten(0, totals.shape)
-        log_probs[..., [PAD, BOS, *[UNK] * (not unknown), *[EOS] * (length == 1)]] = -inf
+        rows = _live_rows(totals) if draws is None else torch.arange(len(ids), device=device)
+        log_probs, width = decoder.step(ids[:, -1], rows), totals.shape[1]
+        log_probs[:, [PAD, BOS, *[UNK] * (not unknown), *[EOS] * (length == 1)]] = -inf
         forced = torch.where(limits == length, EOS, PAD)
         if prompts is not None and length <= prompts.shape[1]:
             forced = torch.maximum(forced, prompts[sentences, length - 1])
-        _force(log_probs, forced)
+        _force(log_probs, forced[rows // width])
         if draws is None:
-            totals, parents, tokens = _extend(totals, log_probs, places, options.width)
+            totals, parents, tokens = _extend(totals, log_probs, rows, places, options.width)
         else:
+            log_probs = log_probs.unflatten(0, totals.shape)
             totals, parents, tokens = _draw(totals, log_probs, draws[sentences, length - 1], options)
-        parents += log_probs.shape[1] * torch.arange(len(sentences), device=device)[:, None]
+        parents += width * torch.arange(len(sentences), device=device)[:, None]
 
         ended = (tokens == EOS) & (totals > -inf)
         scores = totals.masked_fill(~ended, -inf) / length**penalty
@@ -99,22 +101,32 @@ def _closing_ranks(staying: Tensor) -> Tensor:
     return order
 
 
+def _live_rows(totals: Tensor) -> Tensor:
+    """Those that have not ended. Some come twice, to make one of a few counts, as kernels are built by shape."""
+    rows = (totals > -inf).flatten().nonzero()[:, 0]
+    step = 2 ** max(0, len(rows).bit_length() - _COUNT_BITS)
+    return torch.cat([rows, rows[: -len(rows) % step]])
+
+
 def _force(log_probs: Tensor, tokens: Tensor) -> None:
-    """log_probs [sentences, hypotheses, vocab]: leave each sentence only its token, unless that is PAD."""
+    """log_probs [rows, vocab]: leave each row only its token, unless that is PAD."""
     rows = tokens.nonzero()[:, 0]
-    kept = log_probs[rows, :, tokens[rows]]
+    kept = log_probs[rows, tokens[rows]]
     log_probs[rows] = -inf
-    log_probs[rows, :, tokens[rows]] = kept
+    log_probs[rows, tokens[rows]] = kept
 
 
-def _extend(totals: Tensor, log_probs: Tensor, places: Tensor, beam: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The best continuations, as their totals, parents and tokens, each [sentences, beam]."""
-    _, width, vocab = log_probs.shape
-    each = min(beam, vocab)
-    log_probs, tokens = _top(log_probs, each)  # no hypothesis can fill more than the whole beam
-    totals, chosen = (totals[..., None] + log_probs).flatten(1).topk(min(beam, width * each))
+def _extend(
+    totals: Tensor, log_probs: Tensor, rows: Tensor, places: Tensor, beam: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The best continuations of `rows`, as their totals, parents and tokens, each [sentences, beam]."""
+    width, each = totals.shape[1], min(beam, log_probs.shape[1])  # no hypothesis can fill more than the whole beam
+    log_probs, tokens = (
+        x.new_zeros(totals.numel(), each).index_copy_(0, rows, x).view(len(totals), -1) for x in _top(log_probs, each)
+    )
+    totals, chosen = (totals.repeat_interleave(each, 1) + log_probs).topk(min(beam, width * each))
     totals[torch.arange(totals.shape[1], device=totals.device) >= places[:, None]] = -inf
-    return totals, chosen // each, tokens.flatten(1).gather(1, chosen)
+    return totals, chosen // each, tokens.gather(1, chosen)
 
 
 def _top(values: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """What `auto` means for these ranks. On the same hardware, a run always gets the same answer."""
 
-import ctypes
 import os
 import platform
 from collections.abc import Mapping
@@ -26,7 +25,6 @@ _USABLE_SHARE = 0.8  # the rest is for the loss's chunks, communication buffers 
 _CPU_ACTIVATION_BYTES, _CPU_PASS_TOKENS = 768 * 2**20, 5120
 _LEAST_MICRO_TOKENS = 1024
 _BF16_GAIN = 1.2  # on a product. The casts around each take as much
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
 @dataclass(frozen=True)
@@ -96,18 +94,6 @@ def choose(
 def use_repeatable_kernels() -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
-
-
-def keep_freed_memory(keep: bool) -> None:
-    """Whether glibc keeps large blocks for the next pass, or hands them back to be faulted in again.
-
-    Keeping them is faster, but ZeRO's passing buffers then fragment the heap by as much as it saves.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0 if keep else 2**16)
-        mallopt(_M_MMAP_THRESHOLD, 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**25)
 
 
 def _strategies(asked: HardwareConfig) -> list[str]:

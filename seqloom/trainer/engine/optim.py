@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from seqloom.config import TrainConfig
+from seqloom.private import lerp_each, multiply_each, zero_each
 from seqloom.trainer.engine.ranks import Ranks
 
 _MUON_MOMENTUM = 0.95
@@ -68,7 +69,7 @@ class Optimizer:
     def step(self, shards: Sequence[Shard], rate: float, grad_factor: float) -> None:
         """Every rank must pass shards of the same parameters, in the same order."""
         if grad_factor != 1:
-            torch._foreach_mul_([shard.grad for shard in shards], grad_factor)
+            multiply_each([shard.grad for shard in shards], grad_factor)
         matrices, others = defaultdict(list), defaultdict(list)
         for shard in shards:
             if shard.name in self.muon:
@@ -86,7 +87,7 @@ class Optimizer:
         """Move the moving average towards the weights. Early on it forgets faster, so the random start fades."""
         if self.config.ema and shards:
             share = 1 - min(self.config.ema, (1 + step) / (10 + step))
-            torch._foreach_lerp_([self.state[each]["ema"] for each in shards], [each.weight for each in shards], share)
+            lerp_each([self.state[each]["ema"] for each in shards], [each.weight for each in shards], share)
 
     def moving_average(self) -> dict[str, Tensor]:
         """Whole, by name. All ranks call this."""
@@ -99,7 +100,7 @@ class Optimizer:
 
     def reset(self) -> None:
         moments = (values for state in self.state.values() for name, values in state.items() if name != "ema")
-        torch._foreach_zero_([*moments, *self.steps.values()])
+        zero_each([*moments, *self.steps.values()])
 
     def _adam(self, shards: list[Shard], rate: float, decay: float) -> None:
         first, second = ([self.state[shard][key] for shard in shards] for key in ("exp_avg", "exp_avg_sq"))

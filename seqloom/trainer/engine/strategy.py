@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from seqloom.batch import Batch
 from seqloom.model.network import Network
+from seqloom.private import forget_accelerator
 from seqloom.trainer.engine.optim import Shard
 from seqloom.trainer.engine.ranks import Ranks
 from seqloom.trainer.engine.stopwatch import Stopwatch
@@ -93,7 +94,7 @@ def start_accelerator(until_done: ExitStack, **options: object) -> Accelerator:
     """An Accelerator that follows our settings, which already take in the launcher's, for this run alone."""
     state = PartialState()
     until_done.callback(setattr, state, "distributed_type", state.distributed_type)
-    until_done.callback(AcceleratorState._reset_state)
+    until_done.callback(forget_accelerator, AcceleratorState)
     deepspeed = str("deepspeed_plugin" in options)
     with patch_environment(ACCELERATE_USE_DEEPSPEED=deepspeed, ACCELERATE_USE_CPU="false"):
         return Accelerator(mixed_precision="no", dynamo_backend="no", **options)

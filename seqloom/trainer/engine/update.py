@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from seqloom.allocator import keep_freed_memory
 from seqloom.config import ModelConfig, RunConfig
 from seqloom.data.loader import Update, load_updates, prefetch
 from seqloom.data.plan import Position, TrainingData
 from seqloom.errors import SeqloomError
 from seqloom.inference.folder import with_weights
 from seqloom.model.network import Network
-from seqloom.trainer.engine.hardware import Hardware, keep_freed_memory, use_repeatable_kernels
+from seqloom.trainer.engine.hardware import Hardware, use_repeatable_kernels
 from seqloom.trainer.engine.memory import parameter_count
 from seqloom.trainer.engine.optim import Optimizer, Shard
 from seqloom.trainer.engine.ranks import Ranks

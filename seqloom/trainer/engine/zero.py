@@ -1,7 +1,6 @@
 """ZeRO 1 to 3. DeepSpeed moves the weights and gradients, and our optimizer updates its partitions.
 
-DeepSpeed is told to neither clip nor cast, so the arithmetic is the same as under DDP. Its private names are
-used here alone: where each parameter lies in a partition, and the gradient's norm during a step.
+DeepSpeed is told to neither clip nor cast, so the arithmetic is the same as under DDP.
 """
 
 import logging
@@ -20,6 +19,7 @@ from accelerate import DeepSpeedPlugin
 from accelerate.utils import patch_environment
 from torch import Tensor
 
+from seqloom import private
 from seqloom.batch import Batch
 from seqloom.trainer.engine.hardware import Hardware
 from seqloom.trainer.engine.optim import Shard
@@ -61,13 +61,15 @@ class Zero:
         self.zero_stage: int = self._engine.zero_optimization_stage()
         zero = self._engine.optimizer
         places = {
-            parameter: _in_stage_3(parameter, zero, ranks.rank)
+            parameter: private.place_in_stage_3(parameter, zero, ranks.rank)
             if sharded
-            else _in_stage_1_or_2(parameter, zero.single_partition_of_fp32_groups[index])
+            else private.place_in_stage_1_or_2(parameter, zero, index)
             for index, group in enumerate(groups)
             for parameter in group
         }
-        self.shards = [Shard(name, _shape(each), *places[each]) for name, each in learning(self._model).items()]
+        self.shards = [
+            Shard(name, private.whole_shape(each), *places[each]) for name, each in learning(self._model).items()
+        ]
 
     def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
         self._engine.set_gradient_accumulation_boundary(last)
@@ -80,7 +82,7 @@ class Zero:
 
         def update(partition: Tensor) -> None:
             nonlocal norm
-            norm = float(self._engine.optimizer._global_grad_norm)
+            norm = private.gradient_norm(self._engine.optimizer)
             apply([shard for shard in self.shards if shard.holder is partition], norm)
 
         self._callback.update = update
@@ -116,28 +118,8 @@ def _in_groups(parameters: Iterable[Tensor], values: int) -> list[list[Tensor]]:
     before = 0
     for parameter in parameters:
         groups.setdefault(before // values, []).append(parameter)
-        before += _shape(parameter).numel()
+        before += private.whole_shape(parameter).numel()
     return list(groups.values())
-
-
-def _shape(parameter: Tensor) -> torch.Size:
-    return getattr(parameter, "ds_shape", parameter.shape)
-
-
-def _in_stage_1_or_2(parameter: Any, partition: Tensor) -> tuple[int, int, Tensor, int]:
-    """A group's parameters lie end to end, and each rank has one stretch of the whole."""
-    mapping = parameter._hp_mapping
-    if mapping is None:
-        return 0, 0, partition, 0
-    there, here = mapping.lp_fragment_address, mapping.hp_fragment_address
-    return there.start, there.numel, partition, here.start
-
-
-def _in_stage_3(parameter: Any, zero: Any, rank: int) -> tuple[int, int, Tensor, int]:
-    """Each rank has an equal part of every parameter, and the last parts end in padding."""
-    group, offset, part = zero.grad_position[zero.get_param_id(parameter)]
-    start, stop = (min(index * part, parameter.ds_numel) for index in (rank, rank + 1))
-    return start, stop - start, zero.fp32_partitioned_groups_flat[group], offset
 
 
 def _config(hardware: Hardware, parameters: int) -> dict[str, Any]:
@@ -178,7 +160,6 @@ def _start_deepspeed(ranks: Ranks, until_done: ExitStack) -> ModuleType:
         import deepspeed
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # its calls, at every layer
-    # This CPU extension needs a compiler, and a build that is killed hangs every later start.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    private.skip_shared_memory_extension(deepspeed)
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False)
     return deepspeed

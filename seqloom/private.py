@@ -1,0 +1,66 @@
+"""Every use of another library's private names. tests/test_private.py fails when one moves, or is used elsewhere."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# torch
+
+multiply_each, lerp_each, zero_each = torch._foreach_mul_, torch._foreach_lerp_, torch._foreach_zero_
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def softmax_gradient(grad: Tensor, output: Tensor) -> Tensor:
+    return torch._softmax_backward_data(grad, output, -1, output.dtype)
+
+
+def layer_norm_gradients(grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Of `x` and of `weight`."""
+    wanted = True, True, False
+    return torch.ops.aten.native_layer_norm_backward(grad, x, weight.shape, mean, scale, weight, None, wanted)[:2]
+
+
+# Accelerate
+
+
+def forget_accelerator(state_class: Any) -> None:
+    """It would refuse other settings for the next run in this process."""
+    state_class._reset_state()
+
+
+# DeepSpeed, which pyproject.toml holds to one minor version for these. `zero` is its engine's optimizer.
+
+
+def whole_shape(parameter: Tensor) -> torch.Size:
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
+def gradient_norm(zero: Any) -> float:
+    """During a step."""
+    return float(zero._global_grad_norm)
+
+
+def place_in_stage_1_or_2(parameter: Any, zero: Any, group: int) -> tuple[int, int, Tensor, int]:
+    """A shard's start, size, holder and offset. A group's parameters lie end to end, and each rank has one stretch."""
+    mapping, partition = parameter._hp_mapping, zero.single_partition_of_fp32_groups[group]
+    if mapping is None:
+        return 0, 0, partition, 0
+    there, here = mapping.lp_fragment_address, mapping.hp_fragment_address
+    return there.start, there.numel, partition, here.start
+
+
+def place_in_stage_3(parameter: Any, zero: Any, rank: int) -> tuple[int, int, Tensor, int]:
+    """The same. Each rank has an equal part of every parameter, and the last parts end in padding."""
+    group, offset, part = zero.grad_position[zero.get_param_id(parameter)]
+    start, stop = (min(index * part, parameter.ds_numel) for index in (rank, rank + 1))
+    return start, stop - start, zero.fp32_partitioned_groups_flat[group], offset
+
+
+def skip_shared_memory_extension(deepspeed: Any) -> None:
+    """This CPU extension needs a compiler, and a build that is killed hangs every later start."""
+    assert "deepspeed_shm_comm" in deepspeed.ops.__compatible_ops__
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
