@@ -76,7 +76,7 @@ def tuning():
 
 def speed():
     """T5 has the same dropout everywhere, so ours does too."""
-    settings, warm, steps = [*tuning_settings(), "model.attention_dropout=0.1", "model.ff_dropout=0.1"], 2, 7
+    settings, warm, steps = [*tuning_settings(), "model.attention_dropout=0.1", "model.ff_dropout=0.1"], 4, 10
     pairs = Trial.of(load_config("finetune", settings))[0].prepared.store.pairs
     job = {"kind": "T5ForConditionalGeneration", "settings": MODEL} | hugging_face.translation_job(
         pairs, BATCH_TOKENS, 1

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,6 +27,18 @@ def keeping_freed_memory() -> Iterator[None]:
         yield
     finally:
         _set(_USUAL if untouched else {})
+
+
+def restart_without_small_caches() -> None:
+    """Start this command again, in the same process, since glibc reads these settings only at its start.
+
+    Before 2.38 it caches the scraps beside each aligned block, so the holes that freed tensors leave are too small
+    to use again, and the heap grows by a sixth.
+    """
+    name, version = platform.libc_ver()
+    if name == "glibc" and tuple(map(int, version.split(".")[:2])) < (2, 38) and "GLIBC_TUNABLES" not in os.environ:
+        tunables = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | tunables)
 
 
 def _set(options: dict[int, int]) -> None:

@@ -73,7 +73,7 @@ def test_a_dumped_config_loads_back(tmp_path, preset):
         ("data.train.sorce=a", "did you mean data.train.source?"),
         ("model.heads=5", "model: heads (5) must divide d_model (64)"),
         ("data.train.source=a", "data.train.target: is missing"),
-        ("data.train=a.txt", "data.train: should hold keys and values, not 'a.txt'"),
+        ("data.train=a.txt", "data.train.source: is missing"),
         ("train.steps=1.5", "train.steps: should be a valid integer"),
         ("train.steps=0", "train.steps: should be greater than 0"),
         ("train.lr=nan", "train.lr: should be a finite number"),

@@ -78,7 +78,7 @@ def test_an_unshifted_label(problems, monkeypatch):
 def test_a_leaking_causal_mask(problems, monkeypatch):
     within = attention.within_sentences
     monkeypatch.setattr(
-        "seqloom.model.transformer.within_sentences",
+        "seqloom.model.network.within_sentences",
         lambda *sides, **options: within(*sides, **options | {"causal": False}),
     )
     assert "the causal mask leaks" in problems()["masks"]

@@ -72,8 +72,10 @@ def test_activation_checkpointing_repeats_the_dropout_masks():
     model = random_model(dropout=0.2, attention_dropout=0.2)
     batch = Batch.from_lists(random_sentences(9, seed=1), random_sentences(9, seed=2))
     calls, found = [], []
-    model.decoder.layers[0].self_attention.register_forward_hook(lambda *_: calls.append(model.checkpoint_activations))
-    for model.checkpoint_activations in (False, True):
+    model.decoder.layers[0].self_attention.register_forward_hook(
+        lambda *_: calls.append(model.decoder.checkpoint_activations)
+    )
+    for model.decoder.checkpoint_activations in (False, True):
         torch.manual_seed(0)
         found.append(gradients(model(batch).total, model))
     assert calls == [False, True, True]

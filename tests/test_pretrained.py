@@ -15,6 +15,7 @@ from support import (
     assert_same_run,
     cli,
     cut_back,
+    files,
     metrics,
     snapshot,
     train,
@@ -193,6 +194,17 @@ def test_a_contradiction_is_refused(trained, corpus, tmp_path, settings, message
     with pytest.raises(SeqloomError, match=message):
         train(tmp_path, *corpus, f"model.init={trained}", *settings)
     assert not (tmp_path / "run.json").exists()
+
+
+def test_a_script_that_the_tokenizer_lacks_is_not_trained_on_as_unknown(stock, tmp_path, capsys):
+    def on(target):
+        sides = write_corpus(tmp_path / "text", [(f"{number} cats", target) for number in range(40)])
+        return train(tmp_path / "run", *files("train", *sides), f"model.init={stock['t5']}", "train.steps=1")
+
+    with pytest.raises(SeqloomError, match="lacks 200 of 200 target characters, such as к о"):
+        on("кошки")
+    on("ten cats, ten dogs ж")
+    assert "40 of 800 target characters, such as ж" in capsys.readouterr().err
 
 
 def test_every_strategy_fine_tunes_alike_and_leaves_frozen_parts_alone(stock, corpus, tmp_path):

@@ -191,6 +191,16 @@ def test_documents_keep_their_line_breaks_and_every_token(arguments, texts, tmp_
     ]
 
 
+def test_a_language_model_reads_the_column_that_it_is_given(arguments, texts, folder, tmp_path):
+    (path := tmp_path / "table.txt").write_text(
+        "".join(f"{number}\t{text}\n" for number, text in enumerate(texts[40:]))
+    )
+    one, other = (
+        reported(arguments("lm", tmp_path / "run", *more)) for more in ([], [f"data.train={{path: {path}, source: 1}}"])
+    )
+    assert one["lengths"] == other["lengths"]
+
+
 def test_conllu_as_it_is_published_and_saved(arguments, runs, tmp_path):
     clean, blank = conllu(["ten cats", "March 3"]), "\t_" * 8
     marked = clean.replace("1\tten", f"1-2\ttencats{blank}\n1\tten").replace("2\t3", f"1.1\tghost{blank}\n2\t3")

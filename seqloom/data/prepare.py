@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from time import monotonic
 
@@ -29,7 +29,8 @@ from seqloom.data.vocabulary import TOKENIZER, Vocabulary, prefixed
 from seqloom.errors import SeqloomError
 from seqloom.files import atomically
 
-COMMIT_SECONDS = 1.0
+COMMIT_SECONDS, _WORK_PER_CHECK = 1.0, 10
+_UNKNOWN_SAMPLE_PAIRS, _MOST_UNKNOWN_SHARE = 2000, 0.2
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def prepare(survey: Survey, config: DataConfig, cache: Path, vocabulary: Vocabul
     survey.keep()
     vocabulary = replace(vocabulary or prepare_vocabulary(survey, config, cache), prefixes=config.prefixes)
     check_labels(survey.labels | survey.valid_labels, vocabulary.labels)
+    _check_coverage(survey, vocabulary)
     encoders = [
         Encoder(
             vocabulary,
@@ -88,6 +90,24 @@ def shares_of(survey: Survey, config: DataConfig, sizes: Sequence[int]) -> list[
     power = 1 / config.temperature if config.temperature else 0
     raw = [(weight or 1) * (size / max(*sizes, 1)) ** power for weight, size in zip(weights, sizes, strict=True)]
     return [each / (sum(raw) or 1) for each in raw]
+
+
+def _check_coverage(survey: Survey, vocabulary: Vocabulary) -> None:
+    """A tokenizer from elsewhere may lack this text's script, and training on UNK would look like success."""
+    for (corpus, sample), side in product(zip(survey.corpora, survey.samples, strict=True), survey.reader.text_sides):
+        if not (tokenizer := getattr(vocabulary, side)).word_by_word:
+            counts = Counter("".join(sample[side][:_UNKNOWN_SAMPLE_PAIRS].to_pylist()))
+            letters = [letter for letter, _ in counts.most_common()]
+            unknown = [letter for letter, ids in zip(letters, tokenizer.encode(letters), strict=True) if UNK in ids]
+            lacking = sum(counts[letter] for letter in unknown)
+            text = (
+                f"{corpus.key}: the tokenizer lacks {lacking:,} of {counts.total():,} {side} characters, such as "
+                f"{' '.join(unknown[:10])}. With model.init, data.symbols adds them"
+            )
+            if lacking > _MOST_UNKNOWN_SHARE * counts.total():
+                raise SeqloomError(text)
+            if unknown:
+                say(f"warning: {text}")
 
 
 def _train_tokenizer(survey: Survey, config: DataConfig, sides: list[str], cache: Path) -> Tokenizer:
@@ -165,10 +185,10 @@ def _fill(writer: StoreWriter, survey: Survey, encoders: list[Encoder], deduplic
             writer.add(corpus, encoded.pairs)
             for reason, rows in encoded.dropped.items():
                 writer.tallies[corpus].drop(reason, shard, [chunk.lines[row] for row in rows])
-            if monotonic() - committed >= COMMIT_SECONDS:
-                survey.check_unchanged()
+            if (began := monotonic()) - committed >= COMMIT_SECONDS:
+                survey.check_unchanged()  # which takes long with a file for each image
+                committed = began + _WORK_PER_CHECK * (monotonic() - began)
                 writer.commit(place)
-                committed = monotonic()
             advance(len(chunk))
     survey.check_unchanged()
     writer.finish()

@@ -159,6 +159,10 @@ class Predictor(Generic[N]):
             found |= zip(rows, logits[:, 1:].log_softmax(-1).cpu().split(pairs.lengths[rows, 1].tolist()), strict=True)
         return [found[row] for row in range(len(pairs))]
 
+    def usual_columns(self, path: Path | None) -> dict[str, Any]:
+        """For that file, or for a data set."""
+        return {key: value for key, value in self.columns.items() if path or key != "header"}
+
     def __getattr__(self, name: str) -> NoReturn:
         if name in ("translate", "n_best", "score", "attention"):
             raise wrong_task("this model", self.task, "translate")
@@ -168,9 +172,9 @@ class Predictor(Generic[N]):
         """Unless it names its columns, they are those of training."""
         keys = dict(name) if isinstance(name, Mapping) else {"path": name}
         if not keys.keys() & {"source", "target"}:
-            keys = {key: value for key, value in self.columns.items() if "path" in keys or key != "header"} | keys
+            keys = self.usual_columns(Path(keys["path"]) if "path" in keys else None) | keys
         [spec] = listed(check(DataConfig, {"valid": keys}).valid)
-        return self.reader(self.model.config).open("source", "1", spec)
+        return self.reader(self.model.config).open("input", "1", spec)
 
 
 def wrong_task(what: str, found: str, wanted: str) -> SeqloomError:

@@ -47,7 +47,7 @@ def export(translator: Translator, folder: Path, form: str, precision: str = "fl
             )
         (scratch / CARD).write_text(_card(translator, writer, scratch, precision, difference), encoding="utf-8")
         folder.mkdir(exist_ok=True)
-        for pattern in writer.FILES:  # a file of another model would be loaded with this one's
+        for pattern in writer.FILES:  # left by another model, they would be loaded with this one
             for stale in folder.glob(pattern):
                 stale.unlink()
         for path in list(scratch.iterdir()):

@@ -73,7 +73,7 @@ def write(translator: Translator, folder: Path, precision: str) -> None:
         ("target", decoder.embeddings),
         ("output", decoder.projection),
     ):
-        table.weight = _array(model.embedding(role).get_parameter("weight")[first:])
+        table.weight = _array(model.embedding(role).weight[first:])
     if model.output_bias is not None:
         decoder.projection.bias = _array(model.output_bias[first:])
     _fill_stack(encoder, model.encoder, translator.most_positions)

@@ -16,7 +16,7 @@ from seqloom.interop.families import FAMILIES, MARIAN, PEGASUS, T5, T5GEMMA, Fam
 from seqloom.model.positions import sinusoids
 
 LIBRARY = "transformers"
-FILES = WEIGHTS, CONFIG, "generation_config.json", "tokenizer_config.json", "*.spm", "vocab.json", "target_vocab.json"
+FILES = WEIGHTS, CONFIG, "tokenizer.json", "added_tokens.json", "special_tokens_map.json", "target_vocab.json"
 USAGE = """\
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -113,8 +113,8 @@ def _weights(family: Family, translator: Translator) -> dict[str, Tensor]:
     if family.shared and translator.vocabulary.joint:
         keeps_one = config.tie_embeddings is True or family is T5
         names = {role: name for role, name in names.items() if role == "output" or not keeps_one}
-        weights[family.shared] = converted("target", model.embedding("target").get_parameter("weight"))
-    weights |= {name: converted(role, model.embedding(role).get_parameter("weight")) for role, name in names.items()}
+        weights[family.shared] = converted("target", model.embedding("target").weight)
+    weights |= {name: converted(role, model.embedding(role).weight) for role, name in names.items()}
     tables = {family.shared, *names.values()}
     return {name: value[model.first_class :] if name in tables else value for name, value in weights.items()}
 

@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 import seqloom
+from seqloom.allocator import restart_without_small_caches
 from seqloom.console import say
 from seqloom.errors import Interrupted, SeqloomError
 from seqloom.launch.arguments import AsJson, Config, Overrides
@@ -134,6 +135,8 @@ def job(config: Config, overrides: Overrides = None) -> None:
 
 
 def main() -> None:
+    if sys.argv[1:2] in (["train"], ["bench"]):
+        restart_without_small_caches()
     try:
         app(prog_name="seqloom")
     except SeqloomError as error:

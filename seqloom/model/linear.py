@@ -1,4 +1,4 @@
-"""torch's linear layer and embedding, quicker to run and to load."""
+"""torch's linear layer and embedding, quicker to run and to build."""
 
 import torch
 import torch.nn.functional as F

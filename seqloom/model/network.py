@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -93,13 +94,13 @@ class Network(nn.Module):
         logits[:, : self.first_class] = -torch.inf
         return logits
 
-    def embedding(self, role: str) -> nn.Module:
-        return self.embeddings[role if role in self.embeddings else "shared"]
+    def embedding(self, role: str) -> Embedding:
+        return cast(Embedding, self.embeddings[role if role in self.embeddings else "shared"])
 
     @property
     def output_weight(self) -> Tensor:
         """[vocab, d_model]."""
-        return self.embedding("output").get_parameter("weight")
+        return self.embedding("output").weight
 
     @property
     def stacks(self) -> list[Stack]:

@@ -7,6 +7,7 @@ import io
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,13 @@ from seqloom.data.sources.cells import Row, find_column
 from seqloom.data.sources.columnar import texts_in
 from seqloom.data.vocabulary import Vocabulary
 from seqloom.errors import SeqloomError
+from seqloom.inference.predictor import chunked
 from seqloom.model.linear import Linear
 from seqloom.tasks.classify import Classifier, PooledEncoder
 
 _FORMATS = "JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"  # not EPS, which Pillow would run as a program
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm"}
+_PICTURES_AT_ONCE = 256
 _LEFT_BY_SYSTEMS = {"thumbs.db", "desktop.ini", "__macosx"}
 
 
@@ -136,6 +139,11 @@ class ImageClassifier(Classifier):
         if path.is_dir():
             return _files_under(path)
         return [path] if path.suffix.lower() in _SUFFIXES else super().inputs_in(path)
+
+    def stream_answers(self, chunks: Iterable[Sequence[Any]], options: SearchConfig) -> Iterator[list[str]]:
+        """A chunk's pixels may not fit in memory together."""
+        for chunk in chunks:
+            yield list(chain.from_iterable(super().stream_answers(chunked(chunk, _PICTURES_AT_ONCE), options)))
 
     def answers(self, sources: Sequence[str], options: SearchConfig) -> list[str]:
         pictures = pa.array(filter(None, sources), pa.string())

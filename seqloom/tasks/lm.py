@@ -38,7 +38,7 @@ class TextCorpus(Corpus):
         return (next((each for each in (source, target) if each is not None), "text"),) * 2
 
     def read_files(self, table: Table, *files: Path) -> Iterable[Row]:
-        if table.format or self.is_table(files[0]):
+        if table.format or table.source is not None or self.is_table(files[0]):
             return super().read_files(table, *files)
         return ((number, line, line) for number, line in enumerate(read_lines(files[0], table.encoding), 1))
 
@@ -101,6 +101,9 @@ class LanguageModel(Predictor[DecoderOnly]):
         if not tokens:
             raise SeqloomError("there is no text to score")
         return Perplexity([]).of_loss(total / tokens) | {"nll": total / tokens, "tokens": tokens}
+
+    def usual_columns(self, path: Path | None) -> dict[str, Any]:
+        return super().usual_columns(path) if path is None or Corpus.is_table(path) else {}
 
     def _continue(self, prompts: list[str], options: SearchConfig, before: int) -> list[str]:
         """A prompt's end counts, up to half of `max_length`, and the text stops at `max_length`."""
