@@ -18,7 +18,7 @@ def test_no_other_module_reaches_into_a_library():
     nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
     ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     ours |= {node.attr for _, node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
-    ours |= {"__init__", "__name__", "__qualname__", "_exit"}  # os._exit is documented
+    ours |= {"__init__", "__name__", "__qualname__", "__version__", "_exit"}  # os._exit is documented
     for path, node in nodes:
         if isinstance(node, ast.Attribute) and node.attr not in ours:
             assert not re.match("_|ds_|ops$", node.attr), f"{path}, line {node.lineno}"

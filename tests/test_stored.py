@@ -28,3 +28,13 @@ def test_a_stored_run_translates_and_resumes(folder, tmp_path, monkeypatch):
         assert loss.total.item() == pytest.approx(expected["loss"], rel=1e-4)
     out = seqloom.train("run/config.yaml", "train.steps=64", "train.log_every=1")
     assert [row["train/loss"] for row in metrics(out)[-4:]] == pytest.approx(expected["next losses"], rel=1e-4)
+
+
+@pytest.mark.parametrize("run", sorted(ROOT.glob("tests/stored/*/others/*/run.json")), ids=lambda run: run.parent.name)
+def test_a_stored_run_of_another_kind_answers_and_resumes(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(run.parents[1], tmp_path / "copy"))
+    name = run.parent.name
+    expected = json.loads((run.parents[1] / "expected.json").read_text(encoding="utf-8"))[name]
+    assert seqloom.load(f"{name}/checkpoints/step-000020").predict(expected["inputs"]) == expected["answers"]
+    out = seqloom.train(f"{name}/config.yaml", "train.steps=24", "train.log_every=1")
+    assert [row["train/loss"] for row in metrics(out)[-4:]] == pytest.approx(expected["next losses"], rel=1e-4)

@@ -1,0 +1,116 @@
+out: lm
+seed: 1
+task: lm
+data:
+  train:
+    name: null
+    prefix: ''
+    weight: null
+    source: null
+    target: null
+    path: text.en
+    format: null
+    encoding: utf-8
+    header: null
+    delimiter: null
+    quoted: null
+    ragged: false
+  valid:
+    name: null
+    prefix: ''
+    weight: null
+    source: null
+    target: null
+    path: text.en
+    format: null
+    encoding: utf-8
+    header: null
+    delimiter: null
+    quoted: null
+    ragged: false
+  temperature: null
+  stream: false
+  cache: null
+  vocab_size: 320
+  vocabulary: joint
+  tokenizer: null
+  symbols: []
+  subword_sampling: 0.0
+  max_length: 24
+  max_ratio: 5.0
+  deduplicate: false
+model:
+  init: null
+  d_model: 8
+  heads: 2
+  d_head: null
+  d_ff: 16
+  encoder_layers: 0
+  decoder_layers: 1
+  norm: pre
+  norm_type: rms
+  positions: relative
+  relative_buckets: 32
+  relative_distance: 128
+  activation: swiglu
+  bias: false
+  output_bias: false
+  tie_embeddings: true
+  scale_embeddings: true
+  predict_pad: true
+  image_size: 32
+  patch_size: 8
+  channels: 3
+  dropout: 0.0
+  embedding_dropout: null
+  attention_dropout: 0.0
+  ff_dropout: 0.0
+train:
+  steps: 20
+  minutes: null
+  batch_tokens: 20
+  optimizer: muon
+  betas:
+  - 0.9
+  - 0.98
+  eps: 1.0e-09
+  weight_decay: 0.1
+  schedule: constant
+  lr: 0.03
+  lr_factor: null
+  muon_scale: 0.33
+  warmup: 5
+  cooldown: 0.0
+  freeze: []
+  clip: 1.0
+  label_smoothing: 0.0
+  dropout_epochs: 3.0
+  log_every: 20
+  eval_every: 500
+  save_every: 500
+  keep_checkpoints: 3
+  best_by: loss
+  patience: null
+  average: 1
+  ema: 0.0
+  from: null
+hardware:
+  strategy: ddp
+  precision: fp32
+  micro_tokens: 628736
+  compile: false
+  deterministic: false
+  offload_optimizer: false
+  offload_parameters: false
+  checkpoint_activations: false
+  deepspeed_config: null
+  memory_gb: null
+  hang_minutes: 20.0
+wandb:
+  mode: disabled
+  project: null
+  entity: null
+  name: null
+  samples: true
+  weights: true
+  artifact_minutes: 60.0
