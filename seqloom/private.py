@@ -32,6 +32,11 @@ def forget_accelerator(state_class: Any) -> None:
     state_class._reset_state()
 
 
+# W&B
+
+# SLURM signals the client's own process too, which dies with what it has not written. It would write every 15 s.
+WANDB_SETTINGS: dict[str, Any] = {"x_transaction_log_flush_interval": 0.5}
+
 # DeepSpeed, which pyproject.toml holds to one minor version for these. `zero` is its engine's optimizer.
 
 

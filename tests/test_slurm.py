@@ -87,6 +87,7 @@ def test_a_bad_request_is_refused(changes, message):
         Submission(load_config("tiny"), Resources(**{"nodes": 1, "gpus_per_node": 1, "time": "5"} | changes)).script()
 
 
+@pytest.mark.slow
 def test_a_zero_job_hits_its_time_limit_requeues_and_matches_the_unbroken_run(cluster, submit, corpus, tmp_path):
     # The unbroken run shows how many updates outlast the job's one minute on this machine.
     settings = [*corpus, *ENDLESS, "hardware.strategy=zero3", "train.optimizer=muon"]

@@ -5,6 +5,7 @@ import os
 import shutil
 import struct
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -196,3 +197,16 @@ def test_the_sweep_file_runs_a_trial_under_the_real_agent(tmp_path, corpus):
     assert (logged(out, "run")[0].run_id, logged(out, "run")[0].sweep_id) == ("trial1", "sweep")
     assert yaml.safe_load((out / "config.yaml").read_text())["train"]["lr"] == 0.003
     assert yaml.safe_load(sweep.read_text())["metric"]["name"] in scalars(out)[-1]
+
+
+def test_a_signal_to_every_process_keeps_the_rows_and_prints_no_traceback(corpus, tmp_path, monkeypatch):
+    """As SLURM sends it."""
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)
+    settings, out = (*corpus, "wandb.mode=offline", "train.steps=100000"), tmp_path / "run"
+    with (tmp_path / "log").open("w") as log, start_training(out, *settings, until_step=5, stderr=log) as process:
+        time.sleep(3)
+        for each in (*psutil.Process(process.pid).children(recursive=True), process):
+            each.terminate()
+    text = (tmp_path / "log").read_text()
+    assert "Saved and stopped" in text and "Traceback" not in text
+    assert [row["step"] for row in history(out)[:5]] == [1, 2, 3, 4, 5]

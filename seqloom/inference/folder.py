@@ -95,6 +95,8 @@ def _find(path: Path) -> Path:
     for folder in (path, path / "model"):
         if (folder / CONFIG).is_file() and (folder / WEIGHTS).is_file():
             return folder
+    if (path / "model.bin").exists():
+        raise SeqloomError(f"{path} is for CTranslate2, and runs there: its README.md shows how")
     cause = "holds no model" if path.exists() else "does not exist"
     raise SeqloomError(
         f"{path} {cause}: name a run folder that has saved, a checkpoint, a model folder, or OWNER/NAME on the hub"

@@ -41,7 +41,7 @@ def train(config: Config, overrides: Overrides = None) -> None:
 
 @app.command()
 def data(config: Config, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Prepare the corpora ahead of training, and report what is in them."""
+    """Prepare the corpora, and report what is in them."""
     from seqloom.config import load_config
 
     settings = load_config(config, overrides or ())
@@ -66,7 +66,7 @@ def doctor(
     config: Annotated[str | None, Argument(metavar="[CONFIG]", help="Check this experiment too.")] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Check the machine, and with CONFIG the data, the masks and that the model can learn."""
+    """Check the machine and an experiment. With CONFIG: the data, the masks, and that the model can learn."""
     from seqloom.config import load_config
 
     settings = load_config(config, overrides or ()) if config else None
@@ -83,7 +83,7 @@ def bench(
     seconds: Annotated[float, Option(min=0, help="Time to warm up for, and then to measure for.")] = 10,
     as_json: AsJson = False,
 ) -> None:
-    """Measure training speed and memory, on random tokens if CONFIG has no corpus."""
+    """Measure training speed and memory. Without a corpus, it uses random tokens."""
     from seqloom.config import load_config
 
     settings = load_config(config, overrides or ())
@@ -110,7 +110,7 @@ def submit(
     sbatch: Annotated[list[str] | None, Option(help="As in --sbatch=--mem=64G. May be repeated.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the script, and write nothing.")] = False,
 ) -> None:
-    """Train under SLURM, in a job that requeues itself until the run is done. Prints the job's id."""
+    """Train under SLURM. The job requeues itself until the run is done. Prints its id."""
     from seqloom.config import load_config
     from seqloom.launch.submit import Resources, Submission
 
@@ -127,7 +127,7 @@ def submit(
 
 @app.command()
 def job(config: Config, overrides: Overrides = None) -> None:
-    """The last line of a batch script: trains on the job's tasks, and requeues the job when needed."""
+    """Train from your own batch script. As its last line, this starts the ranks and requeues the job."""
     from seqloom.config import load_config
     from seqloom.launch.job import supervise
 

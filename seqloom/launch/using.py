@@ -86,7 +86,7 @@ def score(
     batch_tokens: BatchTokens = None,
     device: Device = None,
 ) -> None:
-    """Print each target's log-probability given its source, for filtering and reranking."""
+    """Print each target's log-probability given its source. For filtering and reranking."""
     from seqloom.data.text import read_parallel
     from seqloom.inference.predictor import chunked
     from seqloom.launch.lines import count_ahead, write_answers
@@ -114,7 +114,7 @@ def predict(
     batch_tokens: BatchTokens = None,
     device: Device = None,
 ) -> None:
-    """Answer with a model of any task: a label, tags, a continuation or a translation, on a line for each input."""
+    """Answer with a model of any task. Each input gets a line: a label, tags, a continuation or a translation."""
     sampling = {"sample": sample or None, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     search = _search(beam=beam, prefix=prefix, batch_tokens=batch_tokens, **sampling)
 
@@ -143,7 +143,7 @@ def evaluate(
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a model on a test set: by sacreBLEU, accuracy or perplexity, as suits its task."""
+    """Score a model on a test set. It uses sacreBLEU, accuracy or perplexity, as suits its task."""
     search = _search(beam=beam, length_penalty=length_penalty, batch_tokens=batch_tokens, prefix=prefix)
 
     from seqloom.config.loading import parse_value

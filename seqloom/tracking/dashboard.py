@@ -84,7 +84,7 @@ class Dashboard:
         if self._run:
             if self._uploader and self._ending:  # a run that is being stopped has no time to wait
                 self._uploader.wait()
-            self._later("finish", lambda: self._run.finish(exit_code=int(failed)))
+            self._later("finish", partial(session.finish, self._run, failed))
             self._errands.put(None)
             self._thread.join(2 * session.FINISH_SECONDS)
 

@@ -14,6 +14,7 @@ from urllib.request import urlopen
 from seqloom.config import RunConfig
 from seqloom.console import say
 from seqloom.errors import SeqloomError
+from seqloom.private import WANDB_SETTINGS
 
 _ANSWER_SECONDS, _CONNECT_SECONDS = 5, 15
 FINISH_SECONDS = 120
@@ -93,7 +94,11 @@ def start(config: RunConfig, run_id: str, facts: dict[str, Any]) -> Any:
             allow_val_change=True,
             reinit="create_new",
             settings=wandb.Settings(
-                silent=True, console="off", init_timeout=_CONNECT_SECONDS, finish_timeout=FINISH_SECONDS
+                silent=True,
+                console="off",
+                init_timeout=_CONNECT_SECONDS,
+                finish_timeout=FINISH_SECONDS,
+                **WANDB_SETTINGS,
             ),
             **options,
         )
@@ -114,6 +119,17 @@ def start(config: RunConfig, run_id: str, facts: dict[str, Any]) -> Any:
     run = init(mode="offline")
     say(f"W&B is offline. To upload, while it trains or after: {_sync_command(Path(run.dir).parent)}")
     return run
+
+
+def finish(run: Any, failed: bool) -> None:
+    import wandb
+
+    try:
+        run.finish(exit_code=int(failed))
+    except Exception:
+        with suppress(Exception):
+            wandb.teardown()  # or its exit hook prints the same error again, with a traceback
+        raise
 
 
 def _sync_command(current: Path) -> str:
