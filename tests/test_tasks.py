@@ -145,6 +145,11 @@ def test_evaluate_takes_lists_and_two_files(runs, texts, folder, tmp_path):
     )
 
 
+def test_evaluate_refuses_tags_that_do_not_match_their_words(runs):
+    with pytest.raises(SeqloomError, match="reference 2: 2 words and 1 tags"):
+        seqloom.load(runs["tag"]).evaluate(["ten", "ten cats"], ["X", "X"])
+
+
 def test_accuracy_and_macro_f1():
     scores = Accuracy(["a", "a", "b", "c"]).of_answers(["a", "b", "b", ""])
     assert scores == pytest.approx({"accuracy": 0.5, "macro_f1": (2 / 3 + 2 / 3 + 0) / 3})

@@ -48,6 +48,11 @@ class Reader:
     def labels_in(self, target: str) -> Sequence[str]:
         return ()
 
+    def check_test_example(self, place: str, source: str, target: str) -> None:
+        """Training drops and counts a faulty example, but a score must cover them all."""
+        if self.labelled and source and not target:
+            raise SeqloomError(f"{place}: has no label")
+
     def token_type(self, vocabulary: Vocabulary) -> str:
         """NumPy's name for it."""
         ids = max([len(vocabulary.labels) + 1, *map(len, vocabulary.tokenizers)])

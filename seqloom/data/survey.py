@@ -212,8 +212,7 @@ def read_whole(corpus: Corpus, reader: Reader) -> tuple[Surveyed, list[Pair]]:
     for shard, chunk in _chunks(corpus):
         chunks.append((shard, chunk))
         for line, source, target in zip(chunk.lines, chunk.sources, chunk.targets, strict=True):
-            if reader.labelled and source and not target:
-                raise SeqloomError(f"{shard}, line {line}: has no label")
+            reader.check_test_example(f"{shard}, line {line}", source, target)
         pairs += filter(any, zip(chunk.sources, chunk.targets, strict=True))
         if len(pairs) > _MOST_VALID_PAIRS:
             raise SeqloomError(f"{corpus.key}: {corpus}: over {_MOST_VALID_PAIRS:,} pairs; a few thousand will do")

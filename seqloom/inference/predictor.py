@@ -90,9 +90,12 @@ class Predictor(Generic[N]):
         return [each for chunk in chunks for each in chunk]
 
     def stream_answers(self, chunks: Iterable[Sequence[Any]], options: SearchConfig) -> Iterator[list[str]]:
-        if unused := sorted(options.model_fields_set - {"batch_tokens"}) * ("decoder" not in self.stacks):
+        return self.stream_sources((list(map(self.as_source, chunk)) for chunk in chunks), options)
+
+    def stream_sources(self, chunks: Iterable[Sequence[str]], options: SearchConfig) -> Iterator[list[str]]:
+        if unused := sorted(options.model_fields_set - {"batch_tokens"}):
             raise SeqloomError(f"{unused[0]} is for models that write text, and this one's task is {self.task}")
-        return (self.answers(list(map(self.as_source, chunk)), options) for chunk in chunks)
+        return (self.answers(chunk, options) for chunk in chunks)
 
     def guesses(self, sources: Sequence[str], options: SearchConfig) -> list[str]:
         """The answers that are scored, without remarks on standard error."""
@@ -124,17 +127,18 @@ class Predictor(Generic[N]):
                 raise SeqloomError("give a corpus, two files, or two lists of the same length")
             rows = {f"reference {number}": list(pair) for number, pair in enumerate(zip(*sides, strict=True), 1)}
         pairs = [(self.as_source(given), as_text(wanted).strip()) for given, wanted in rows.values()]
-        places = reversed(list(zip(rows, pairs, strict=True)))
-        check_labels({label: at for at, pair in places for label in reader.labels_in(pair[1])}, self.vocabulary.labels)
+        labels: dict[str, str] = {}
+        for place, pair in zip(rows, pairs, strict=True):
+            reader.check_test_example(place, *pair)
+            for label in reader.labels_in(pair[1]):
+                labels.setdefault(label, place)
+        check_labels(labels, self.vocabulary.labels)
         return self.measure(pairs, search)
 
     def measure(self, pairs: Sequence[Pair], options: SearchConfig) -> dict[str, Any]:
         scorer = self.scorer([target for _, target in pairs])
         chunks = self.stream_sources(chunked(source for source, _ in pairs), options)
         return scorer.report([each for chunk in chunks for each in chunk])
-
-    def stream_sources(self, chunks: Iterable[Sequence[str]], options: SearchConfig) -> Iterator[list[str]]:
-        return (self.answers(chunk, options) for chunk in chunks)
 
     @property
     def device(self) -> torch.device:

@@ -71,12 +71,10 @@ class Translator(Predictor[Transformer]):
     def guesses(self, sources: Sequence[str], options: SearchConfig) -> list[str]:
         return [best.text for best, *_ in self.search(sources, options)]
 
-    def stream_answers(self, chunks: Iterable[Sequence[str]], options: SearchConfig) -> Iterator[list[str]]:
+    def stream_sources(self, chunks: Iterable[Sequence[str]], options: SearchConfig) -> Iterator[list[str]]:
         if options.n_best != 1:
             raise SeqloomError("this gives one translation for each line: call n_best for more")
         return ([best.text for [best] in found] for found in self.stream(chunks, options))
-
-    stream_sources = stream_answers
 
     def translate(self, lines: Iterable[str], **options: float | str) -> list[str]:
         """One translation for each line, in order. `options` are those of `SearchConfig`."""

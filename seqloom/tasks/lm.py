@@ -79,13 +79,13 @@ class LanguageModel(Predictor[DecoderOnly]):
     def build(cls, config: ModelConfig, vocabulary: Vocabulary, max_length: int, seed: int = 0) -> DecoderOnly:
         return DecoderOnly(config, len(vocabulary.target), max_length, seed)
 
-    def stream_answers(self, chunks: Iterable[Sequence[Any]], options: SearchConfig) -> Iterator[list[str]]:
+    def stream_sources(self, chunks: Iterable[Sequence[str]], options: SearchConfig) -> Iterator[list[str]]:
         """Each prompt with its continuation. The search is greedy unless it is told otherwise."""
         if options.prefix or options.n_best > 1:
             raise SeqloomError("a language model takes no prefix, and gives one text for each prompt")
         options, done = options if "beam" in options.model_fields_set else options.model_copy(update={"beam": 1}), 0
         for chunk in chunks:
-            yield self._continue(list(map(self.as_source, chunk)), options, done)
+            yield self._continue(chunk, options, done)
             done += len(chunk)
 
     def guesses(self, sources: Sequence[str], options: SearchConfig) -> list[str]:
@@ -105,7 +105,7 @@ class LanguageModel(Predictor[DecoderOnly]):
     def usual_columns(self, path: Path | None) -> dict[str, Any]:
         return super().usual_columns(path) if path is None or Corpus.is_table(path) else {}
 
-    def _continue(self, prompts: list[str], options: SearchConfig, before: int) -> list[str]:
+    def _continue(self, prompts: Sequence[str], options: SearchConfig, before: int) -> list[str]:
         """A prompt's end counts, up to half of `max_length`, and the text stops at `max_length`."""
         tokenizer, limit, texts = self.vocabulary.target, self.model.max_length, list(prompts)
         whole = tokenizer.encode(prompts, eos=False)

@@ -43,9 +43,7 @@ class TaggedCorpus(Corpus):
     def checked(self, shard: Shard) -> Iterator[Row]:
         for line, words, tags in shard.read():
             words, tags = _spaced(words), _spaced(tags)
-            if words and tags and words.count(" ") != tags.count(" "):
-                counts = f"{words.count(' ') + 1} words and {tags.count(' ') + 1} tags"
-                raise SeqloomError(f"{shard.name}, line {line}: {counts}")
+            _check_counts(f"{shard.name}, line {line}", words, tags)
             yield line, words, tags
 
 
@@ -55,6 +53,10 @@ class TagReader(LabelReader):
 
     def labels_in(self, target: str) -> Sequence[str]:
         return _words(target)
+
+    def check_test_example(self, place: str, source: str, target: str) -> None:
+        super().check_test_example(place, source, target)
+        _check_counts(place, source, target)
 
     def encode(self, vocabulary: Vocabulary, sources: pa.Array, targets: pa.Array) -> Pairs:
         if not vocabulary.source.word_by_word:
@@ -142,6 +144,12 @@ def _read_conllu(path: Path, encoding: str, form: int, tag: int) -> Iterator[Row
         if line:
             first = first if rows else number
             rows.append(cells)
+
+
+def _check_counts(place: str, words: str, tags: str) -> None:
+    counts = len(_words(words)), len(_words(tags))
+    if all(counts) and counts[0] != counts[1]:
+        raise SeqloomError(f"{place}: {counts[0]} words and {counts[1]} tags")
 
 
 def _then_blank(lines: Iterable[str]) -> Iterator[str]:
