@@ -1,4 +1,4 @@
-# A label for each short text, from thousands of examples. Chosen on a split of banking77's training file.
+# A label for each short text, from thousands of examples. Checked on a split of banking77's training file.
 task: classify
 data: {vocab_size: 2000, subword_sampling: 0.1}
 model:

@@ -1,4 +1,4 @@
-# A language model for a few megabytes of text. Chosen on a split of Multi30k's English training file.
+# A language model for a few megabytes of text. The layout and recipe are `small`'s.
 task: lm
 data: {vocab_size: 4000}
 model:

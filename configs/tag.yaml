@@ -1,4 +1,4 @@
-# A label for each word, from thousands of sentences. Chosen on a split of UD English EWT's dev file.
+# A label for each word, from thousands of sentences. Checked on a split of UD English EWT's dev file.
 task: tag
 data: {vocab_size: 2000, subword_sampling: 0.1}
 model:

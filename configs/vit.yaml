@@ -1,4 +1,4 @@
-# A Vision Transformer for thousands of small images. Chosen on a split of the training part of scikit-learn's digits.
+# A Vision Transformer for thousands of small images. Checked on a split of the training part of scikit-learn's digits.
 task: image
 model:
   image_size: 32
