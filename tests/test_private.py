@@ -58,6 +58,7 @@ def test_accelerates():
 def test_deepspeeds(corpus, tmp_path):
     """A wrong place or norm would change the weights. test_strategies.py does the same on several ranks."""
     strategies = "ddp", "zero1", "zero3"
-    train_many(1, {tmp_path / name: [*corpus, *EXACT, f"hardware.strategy={name}"] for name in strategies})
+    smooth = "model.activation=gelu", "train.eps=1e-6"  # or rounding flips a ReLU, and Adam makes a whole step of it
+    train_many(1, {tmp_path / name: [*corpus, *EXACT, *smooth, f"hardware.strategy={name}"] for name in strategies})
     for name in strategies[1:]:
         assert_same_experiment(tmp_path / name, tmp_path / "ddp")
