@@ -1,5 +1,6 @@
 """Every use of another library's private names. tests/test_private.py fails when one moves, or is used elsewhere."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +8,14 @@ from torch import Tensor
 
 # torch
 
-multiply_each, lerp_each, zero_each = torch._foreach_mul_, torch._foreach_lerp_, torch._foreach_zero_
+add_each, lerp_each, zero_each = torch._foreach_add_, torch._foreach_lerp_, torch._foreach_zero_
+
+
+def with_sizes_apart(compiled: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The compiler would take sizes that are equal in the first batch to be so always, and compile again later."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(use_duck_shape=False)(compiled)  # type: ignore[attr-defined]
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -44,9 +52,9 @@ def whole_shape(parameter: Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
-def gradient_norm(zero: Any) -> float:
+def gradient_norm(zero: Any) -> Tensor:
     """During a step."""
-    return float(zero._global_grad_norm)
+    return torch.as_tensor(zero._global_grad_norm, dtype=torch.float32)
 
 
 def place_in_stage_1_or_2(parameter: Any, zero: Any, group: int) -> tuple[int, int, Tensor, int]:

@@ -3,7 +3,7 @@
 import json
 from contextlib import ExitStack
 
-from seqloom.batch import Batch
+from seqloom.batch import Batch, round_tokens
 from seqloom.config import load_config
 from seqloom.data.loader import Update
 from seqloom.data.plan import Position
@@ -30,6 +30,6 @@ with ranks.together(), ExitStack() as until_done:
     engine = Watched(
         ranks, config, resolve_hardware(config, ranks), lambda model, _: Transformer(model, 1000, 64), until_done
     )
-    engine.step(1, Update({0: Batch.from_lists([[5, 2]], [[6, 2]], 64)}, 6, 6, Position()))
+    engine.step(1, Update({0: Batch.from_lists([[5, 2]], [[6, 2]], round_tokens)}, 6, 6, Position()))
     shares["trained"] = share(engine.model)
     ranks.on_main(lambda: print(json.dumps(shares)))

@@ -28,6 +28,7 @@ ROOT = Path(__file__).parents[1]
 VOCAB = 50
 EXACT = ["model.dropout=0", "train.clip=0.3", "train.steps=6"]  # for comparing layouts
 SEQLOOM = [sys.executable, "-m", "seqloom"]
+SHAPE = {"d_model": 32, "heads": 4, "d_ff": 48, "encoder_layers": 2, "decoder_layers": 2, "dropout": 0}
 ROTARY = {"positions": "rotary", "norm": "sandwich", "norm_type": "rms", "activation": "swiglu", "bias": False}
 LAYOUTS = {
     "default": {},
@@ -40,9 +41,8 @@ TRANSLATION_PRESETS = [name for name in presets() if name != "finetune" and load
 
 def random_model(vocab=VOCAB, seed=0, source_vocab=None, max_length=64, **options):
     """Every parameter is random, so that no zero bias or unit gain can hide a fault."""
-    shape = {"d_model": 32, "heads": 4, "d_ff": 48, "encoder_layers": 2, "decoder_layers": 2, "dropout": 0}
     torch.manual_seed(seed)
-    model = Transformer(ModelConfig(**shape | options), vocab, max_length, source_vocab_size=source_vocab)
+    model = Transformer(ModelConfig(**SHAPE | options), vocab, max_length, source_vocab_size=source_vocab)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
@@ -118,15 +118,15 @@ def torchrun(ranks, *program):
     return [*launcher, f"--nproc-per-node={ranks}", *map(str, program or ["-m", "seqloom"])]
 
 
-def launch_many(ranks, runs):
+def launch_many(ranks, runs, *flags):
     """Trains each list of arguments in turn, on ranks that start once."""
-    result = cli(json.dumps(runs), command=torchrun(ranks, ROOT / "tests/train_many.py"))
+    result = cli(json.dumps(runs), *flags, command=torchrun(ranks, ROOT / "tests/train_many.py"))
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
 
 
-def train_many(ranks, runs):
+def train_many(ranks, runs, *flags):
     """`runs` maps each `out` to its overrides."""
-    launch_many(ranks, [train_arguments(out, *overrides) for out, overrides in runs.items()])
+    launch_many(ranks, [train_arguments(out, *overrides) for out, overrides in runs.items()], *flags)
 
 
 @contextmanager

@@ -10,9 +10,9 @@ from torch import nn
 from torch.func import functional_call
 from torch.nn.utils.rnn import pad_sequence
 
-from seqloom.batch import BOS, PAD, Batch, Packed
+from seqloom.batch import BOS, PAD, Batch, Packed, fix_shape, round_tokens
 from seqloom.model import loss as loss_module
-from seqloom.model.attention import BinnedAttention, FlashAttention
+from seqloom.model.attention import BinnedAttention
 from seqloom.model.pointwise import Dropout, RMSNorm
 
 each_layout = pytest.mark.parametrize("options", LAYOUTS.values(), ids=LAYOUTS)
@@ -65,7 +65,7 @@ def padded_loss(model, sources, targets, smoothing):
     return F.cross_entropy(logits, labels.flatten(), ignore_index=PAD, reduction="sum", label_smoothing=smoothing)
 
 
-@pytest.mark.parametrize("filler", [0, 64])
+@pytest.mark.parametrize("filler", [None, round_tokens, fix_shape])
 @pytest.mark.parametrize("norm", ["pre", "post"])
 @pytest.mark.parametrize(
     "options", [{}, {"positions": "learned", "activation": "gelu", "tie_embeddings": False}], ids=["tied", "separate"]
@@ -98,7 +98,7 @@ def test_chunked_loss_equals_cross_entropy(smoothing, sharpness, monkeypatch):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.06), (torch.float16, 0.02)])
 def test_mixed_precision_follows_fp32(options, dtype, tolerance):
     model = random_model(**options)
-    batch = Batch.from_lists(random_sentences(30, seed=1), random_sentences(30, seed=2), 64)
+    batch = Batch.from_lists(random_sentences(30, seed=1), random_sentences(30, seed=2), round_tokens)
     with torch.autocast("cpu", dtype):
         narrow = model(batch, 0.1).total
     wide = model(batch, 0.1).total
@@ -111,7 +111,7 @@ def test_mixed_precision_follows_fp32(options, dtype, tolerance):
 def test_no_token_sees_the_future_or_another_sentence(options):
     model = random_model(**options)
     sources, targets = random_sentences(6, seed=3, longest=7), random_sentences(6, seed=4, longest=7)
-    batch = Batch.from_lists(sources, targets, 16)
+    batch = Batch.from_lists(sources, targets, round_tokens)
     embedded = []
     for table in model.embeddings.values():
         table.register_forward_hook(lambda _module, _ids, output: embedded.append(output))
@@ -127,9 +127,10 @@ def test_no_token_sees_the_future_or_another_sentence(options):
 
 
 @each_layout
-def test_a_batch_of_filler_alone_has_no_loss_and_no_gradient(options):
+@pytest.mark.parametrize("fill", [round_tokens, fix_shape])
+def test_a_batch_of_filler_alone_has_no_loss_and_no_gradient(options, fill):
     model = random_model(**options)
-    loss = model(Batch.from_lists([], [], 128), 0.1).total
+    loss = model(Batch.from_lists([], [], fill), 0.1).total
     assert loss == 0
     assert not any(gradient.any() for gradient in gradients(loss, model).values())
 
@@ -166,7 +167,9 @@ def test_dropout_has_the_gradient_of_its_mask(added):
 
 @pytest.mark.parametrize(("causal", "dtype"), [(False, torch.float64), (True, torch.float64), (False, torch.bfloat16)])
 def test_plain_attention_equals_sdpa_on_each_sentence(causal, dtype, monkeypatch):
-    batch = Batch.from_lists(random_sentences(30, seed=1, longest=40), random_sentences(30, seed=2, longest=80), 64)
+    batch = Batch.from_lists(
+        random_sentences(30, seed=1, longest=40), random_sentences(30, seed=2, longest=80), round_tokens
+    )
     sides = batch.target, batch.target if causal else batch.source
     inputs = [torch.randn(len(side.ids), 2, 8).to(dtype).requires_grad_() for side in (*sides, sides[1])]
     parts = (
@@ -217,19 +220,10 @@ def test_rms_norm_equals_torchs():
     torch.testing.assert_close(*(torch.autograd.grad(y, (x, norm.weight), direction) for y in outputs))
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_the_flash_call_fits_torchs_signature(causal):
-    """Shapes only, on the meta device. test_cuda.py checks the values."""
-    batch = Batch.from_lists(random_sentences(5, seed=1), random_sentences(5, seed=2)).to(torch.device("meta"))
-    keys = batch.target if causal else batch.source
-    query, key = (torch.empty(len(side.ids), 4, 8, device="meta", dtype=torch.half) for side in (batch.target, keys))
-    assert FlashAttention(batch.target, keys, causal)(query, key, key).shape == query.shape
-
-
 @pytest.mark.slow
 def test_compiled_layers_equal_eager_ones():
     model = random_model(**ROTARY)
-    batch = Batch.from_lists(random_sentences(30, seed=1), random_sentences(30, seed=2), 64)
+    batch = Batch.from_lists(random_sentences(30, seed=1), random_sentences(30, seed=2), round_tokens)
     eager = gradients(model(batch, 0.1).total, model)
     model.compile_layers()
     torch.testing.assert_close(gradients(model(batch, 0.1).total, model), eager, rtol=1e-3, atol=1e-3)

@@ -46,8 +46,12 @@ def test_the_optimizer_follows_torchs(name, tolerance):
     for rate in (0.01, 0.03, 0.02):
         for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
             mine.grad = torch.randn_like(mine)
-            other.grad = mine.grad.clone()
-        optimizer.step(shards, rate, grad_factor=1)
+            other.grad = mine.grad / 4
+        optimizer.step(shards, rate, torch.tensor(4.0))
+        for bad in (torch.nan, torch.inf):  # such a step must leave no trace
+            for mine in ours.parameters():
+                mine.grad.view(-1)[0] = bad
+            optimizer.step(shards, rate, torch.tensor(bad))
         for reference in optimizers:
             reference.param_groups[0]["lr"] = rate
             reference.step()

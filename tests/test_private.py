@@ -39,7 +39,7 @@ def test_torchs():
     torch.testing.assert_close(private.layer_norm_gradients(grad, x, mean, variance.rsqrt(), weight), expected)
 
     values = [torch.ones(1)]
-    private.multiply_each(values, 4)
+    private.add_each(values, [torch.tensor([3.0])])
     private.lerp_each(values, [torch.zeros(1)], 0.25)
     assert values == [3]
     private.zero_each(values)

@@ -2,8 +2,12 @@
 
 import json
 import sys
+from contextlib import nullcontext
+
+from stand_ins import gpu_stand_ins
 
 import seqloom
 
-for arguments in json.loads(sys.argv[1]):
-    seqloom.train(*arguments)
+with gpu_stand_ins() if "--stand-ins" in sys.argv else nullcontext():
+    for arguments in json.loads(sys.argv[1]):
+        seqloom.train(*arguments)

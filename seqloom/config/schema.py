@@ -98,6 +98,8 @@ class HardwareConfig(Section):
     calculation, and on a CPU at most 768 MB or 5,120 tokens, whichever is more."""
     compile: bool | Literal["auto"] = "auto"
     """`true` runs torch.compile on each layer, which needs a C++ compiler. `auto` is off. Not with `zero3`."""
+    cuda_graphs: bool = False
+    """Replay each pass as a [CUDA graph](scaling.md#on-a-gpu), which spares the host's time when passes are short."""
     deterministic: bool = False
     """Only repeatable CUDA kernels. The CPU is repeatable without it."""
     offload_optimizer: bool = False

@@ -5,12 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
-from seqloom.batch import Batch
+from seqloom.batch import Batch, Fill, round_tokens
 from seqloom.data.plan import Position, Window, micro_batches, updates
 
 T = TypeVar("T")
-
-_TOKEN_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
@@ -22,12 +20,18 @@ class Update:
 
 
 def load_updates(
-    windows: Iterable[Window], *, batch_tokens: int, micro_tokens: int, share: int, shares: int
+    windows: Iterable[Window],
+    *,
+    batch_tokens: int,
+    micro_tokens: int,
+    share: int,
+    shares: int,
+    fill: Fill = round_tokens,
 ) -> Iterator[Update]:
     for update in updates(windows, batch_tokens):
         parts = micro_batches(update.lengths, shares, micro_tokens)
         mine = range(share, len(parts), shares)
-        batches = {index: update.pairs.batch(update.rows[parts[index]], _TOKEN_MULTIPLE) for index in mine}
+        batches = {index: update.pairs.batch(update.rows[parts[index]], fill) for index in mine}
         source, target = update.lengths.T
         yield Update(batches, int(target.sum()), int(source.sum()), update.end)
 

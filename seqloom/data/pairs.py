@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloom.batch import Batch, Ints, starts_of
+from seqloom.batch import Batch, Fill, Ints, starts_of
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,12 @@ class Pairs:
         lengths = self.lengths.take(rows, axis=0)
         return Pairs.of(self._stretches(self.starts[rows], lengths.sum(1)), lengths)
 
-    def batch(self, rows: Ints, multiple: int = 0) -> Batch:
+    def batch(self, rows: Ints, fill: Fill | None = None) -> Batch:
         starts, (source, target) = self.starts[rows], self.lengths.take(rows, axis=0).T.astype(np.int64)
         tokens = self._stretches(starts, source), self._stretches(starts + source, target)
         has_features = self.tokens.dtype.names
         source_ids, target_ids = ((each["f0"] if has_features else each).astype(np.int64) for each in tokens)
-        batch = Batch.of((source_ids, source), (target_ids, target), multiple)
+        batch = Batch.of((source_ids, source), (target_ids, target), fill)
         if not has_features:
             return batch
         filler = len(batch.source.ids) - len(source_ids)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from rich.cells import cell_len, set_cell_size
 
-from seqloom.batch import BOS, EOS, PAD, UNK, Batch, Packed, starts_of
+from seqloom.batch import BOS, EOS, PAD, UNK, Batch, Ints, Packed, starts_of
 from seqloom.config import RunConfig, SearchConfig
 from seqloom.data.loader import load_updates
 from seqloom.data.pairs import Pairs
@@ -82,7 +82,7 @@ def _show_batch(batch: Batch, vocabulary: Vocabulary) -> str:
         ("decoder input", batch.target.ids, batch.target.lengths, vocabulary.target),
         ("label", batch.labels, batch.target.lengths, vocabulary.target),
     ]
-    pairs = len(batch.source.lengths) - 1  # the last is filler
+    pairs = len(_real_lengths(batch))
     lines = [f"\nThe first batch has {pairs:,} pairs, end to end. Its shortest:"]
     for pair in range(min(pairs, _SHOWN_PAIRS)):
         rows = {}
@@ -98,6 +98,11 @@ def _show_batch(batch: Batch, vocabulary: Vocabulary) -> str:
             *(f"  {name:15}{' '.join(map(set_cell_size, row, widths))}".rstrip() for name, row in rows.items()),
         ]
     return "\n".join(lines)
+
+
+def _real_lengths(batch: Batch) -> Ints:
+    """Of the targets that are not filler."""
+    return batch.target.lengths[batch.labels.numpy()[starts_of(batch.target.lengths)] != PAD]
 
 
 def _show_shapes(model: Network, batch: Batch) -> str:
@@ -119,7 +124,7 @@ def _size(config: RunConfig, engine: Engine, hardware: Hardware) -> Finding:
 
 
 def _labels(batch: Batch) -> Finding:
-    inputs, labels, lengths = batch.target.ids.numpy(), batch.labels.numpy(), batch.target.lengths[:-1]
+    inputs, labels, lengths = batch.target.ids.numpy(), batch.labels.numpy(), _real_lengths(batch)
     sentences = (slice(start, start + length) for start, length in zip(starts_of(lengths), lengths, strict=True))
     if all(inputs[each].tolist() == [BOS, *labels[each][:-1]] for each in sentences):
         return Finding("ok", "labels", "each is the decoder's next input")

@@ -36,32 +36,38 @@ def within_sentences(
 ) -> Attend:
     """Lets sentence i of `queries` attend to sentence i of `keys`, by the fastest kernel that can."""
     device = queries.ids.device
-    flash = (
-        device.type == "cuda"
-        and torch.is_autocast_enabled("cuda")
-        and not dropout
-        and not relative
-        and head_dim % 8 == 0
-        and head_dim <= 256
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
-    if flash:
+    if not flash_obstacle(device, torch.is_autocast_enabled(device.type), head_dim, dropout, relative is not None):
         return FlashAttention(queries, keys, causal)
     return BinnedAttention(queries, keys, heads, causal, dropout, relative)
 
 
+def flash_obstacle(device: torch.device, narrow: bool, head_dim: int, dropout: float, relative: bool) -> str | None:
+    """What flash attention needs and would lack. `narrow` is for 16-bit arithmetic."""
+    needs = {
+        "a GPU of compute capability 8.0 or more": has_flash_kernels(device),
+        "bf16 or fp16": narrow,
+        "heads whose width is a multiple of 8, up to 256": head_dim % 8 == 0 and head_dim <= 256,
+        "model.attention_dropout=0": not dropout,
+        "model.positions other than relative": not relative,
+    }
+    return next((need for need, met in needs.items() if not met), None)
+
+
+def has_flash_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 class FlashAttention:
-    """One variable-length kernel over all sentences: CUDA, 16-bit, and no dropout or bias."""
+    """One variable-length kernel over all sentences. Nothing on the host depends on their lengths."""
 
     def __init__(self, queries: Packed, keys: Packed, causal: bool) -> None:
-        self.layout = queries.offsets, keys.offsets, int(queries.lengths.max()), int(keys.lengths.max())
-        self.window = (-1, 0) if causal else (-1, -1)
+        self.layout, self.causal = (queries.offsets, keys.offsets, queries.bound, keys.bound), causal
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        from torch.nn.attention.varlen import varlen_attn
+        from torch.nn.attention.varlen import varlen_attn  # it loads the compiler, which takes seconds
 
         query, key = query.to(value.dtype), key.to(value.dtype)
-        attended = varlen_attn(query, key, value, *self.layout, window_size=self.window)
+        attended = varlen_attn(query, key, value, *self.layout, window_size=(-1, 0) if self.causal else (-1, -1))
         assert isinstance(attended, Tensor)
         return attended
 

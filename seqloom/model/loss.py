@@ -11,6 +11,7 @@ from seqloom.batch import PAD
 # Logits in one chunk: they should stay in the CPU's cache, or keep a GPU busy.
 _CPU_CHUNK, _GPU_CHUNK = 2**23, 2**27
 _MIN_ROWS = 1024  # each chunk also costs a pass over the weight's gradient
+_MAX_ROWS = 4096  # in fp16, a sum over more could overflow at any loss scale
 _ROWS_ADDED_AT_ONCE = 1024
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -36,7 +37,8 @@ def smoothed_cross_entropy(
 
 def _chunk_rows(states: Tensor, vocab: int) -> int:
     """Even chunks, because a short last one would cost a whole pass over the weight's gradient."""
-    chunks = max(1, round(len(states) / max(_MIN_ROWS, (_CPU_CHUNK if states.is_cpu else _GPU_CHUNK) / vocab)))
+    rows = min(_MAX_ROWS, max(_MIN_ROWS, (_CPU_CHUNK if states.is_cpu else _GPU_CHUNK) / vocab))
+    chunks = max(1, round(len(states) / rows))
     return math.ceil(len(states) / chunks / 64) * 64
 
 

@@ -1,14 +1,14 @@
 """What every task's model is made of: stacks of layers, embedding tables, and an output with its loss."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from seqloom.batch import Batch, Packed
+from seqloom.batch import Batch, Packed, round_tokens
 from seqloom.config import ModelConfig
 from seqloom.model.attention import Attend, within_sentences
 from seqloom.model.layers import in_compute_precision, make_norm
@@ -16,6 +16,7 @@ from seqloom.model.linear import Embedding, linear
 from seqloom.model.loss import Loss, smoothed_cross_entropy
 from seqloom.model.pointwise import Dropout
 from seqloom.model.positions import PositionalEncoding
+from seqloom.private import with_sizes_apart
 
 
 class Stack(nn.Module):
@@ -25,6 +26,7 @@ class Stack(nn.Module):
         super().__init__()
         self.config, self.causal = config, causal
         self.checkpoint_activations = False  # recompute each layer in the backward pass
+        self.train_layer: Callable[..., Tensor] = _call  # or its compiled form. Search has too many shapes for that
         self.scale = config.d_model**0.5 if config.scale_embeddings else 1.0
         self.positions = PositionalEncoding(config, max_length, causal)
         self.dropout = Dropout(config.dropout if config.embedding_dropout is None else config.embedding_dropout)
@@ -41,11 +43,12 @@ class Stack(nn.Module):
         x, rotate = self.positions(embedded * self.scale, positions)
         x = self.dropout(x)
         for layer, attend, *rest in zip(self.layers, attends, *more, strict=True):
+            call = partial(self.train_layer, layer) if self.training else layer
             if self.checkpoint_activations and self.training:
                 # ZeRO-3 empties a weight between its uses, which torch's check would take for a fault.
-                x = checkpoint(layer, x, attend, rotate, *rest, use_reentrant=False, determinism_check="none")
+                x = checkpoint(call, x, attend, rotate, *rest, use_reentrant=False, determinism_check="none")
             else:
-                x = layer(x, attend, rotate, *rest)
+                x = call(x, attend, rotate, *rest)
         return in_compute_precision(self.norm(x))
 
     def attend(self, queries: Packed, others: Packed | None = None) -> Attend:
@@ -67,7 +70,7 @@ class Network(nn.Module):
     def __init__(self, config: ModelConfig, max_length: int, tables: Mapping[str, int]) -> None:
         """`tables` has the rows for `source`, `target` and `output`. `shared` stands in for those that it lacks."""
         super().__init__()
-        self.config, self.max_length, self._dropout_share = config, max_length, 1.0
+        self.config, self.max_length, self.dropout_share = config, max_length, 1.0
         self.vocab_size = tables.get("output") or tables["shared"]
         self.first_class = 0 if config.predict_pad else 1  # the lowest id that has a probability
         # A tied table exists once, so no wrapper or file can untie it.
@@ -86,7 +89,7 @@ class Network(nn.Module):
 
     def filler(self) -> Batch:
         """A batch that has no loss."""
-        return Batch.from_lists([], [], 64)
+        return Batch.from_lists([], [], round_tokens)
 
     def logits(self, states: Tensor) -> Tensor:
         """[rows, d_model] -> [rows, vocab], for inference. Training never holds them all."""
@@ -111,17 +114,25 @@ class Network(nn.Module):
 
     def scale_dropout(self, share: float) -> None:
         """Set every kind of dropout to `share` of its configured rate."""
-        if share != self._dropout_share:
-            self._dropout_share = share
-            for module in self.modules():
-                if isinstance(module, Dropout):
-                    module.p = share * module.full_rate
+        if share != self.dropout_share:
+            self.dropout_share = share
+            for dropout in self._dropouts():
+                dropout.set_share(share)
 
-    def compile_layers(self) -> None:
-        """Layer by layer, so that all layers of a kind share one compilation."""
+    def compile_layers(self, **options: Any) -> None:
+        """For training, once the model is on its device. All layers of a kind, and all shapes, share a compilation."""
+        compiled = with_sizes_apart(torch.compile(_call, dynamic=True, **options))
         for stack in self.stacks:
-            for layer in stack.layers:
-                layer.compile(dynamic=True)
+            stack.train_layer = compiled
+        for dropout in self._dropouts():
+            dropout.live_rate = torch.full((), dropout.p, device=self.output_weight.device)
+
+    def _dropouts(self) -> list[Dropout]:
+        return [module for module in self.modules() if isinstance(module, Dropout) and module.full_rate]
+
+
+def _call(layer: nn.Module, *arguments: object) -> Tensor:
+    return layer(*arguments)
 
 
 def mean_by_group(states: Tensor, begins: Tensor, counted: Tensor, groups: int) -> Tensor:

@@ -17,12 +17,22 @@ class Dropout(nn.Dropout):
     def __init__(self, p: float) -> None:
         super().__init__(p)
         self.full_rate = p
+        self.live_rate: Tensor | None = None  # `p` for compiled code, which would be compiled anew for each number
 
     def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
         """`x` with dropout, plus `onto`."""
-        if not (self.training and self.p and _is_eager_cpu(x)):
-            return super().forward(x) if onto is None else onto + super().forward(x)
-        return _Masked.apply(x, onto, *_draw_mask(x, self.p))
+        if self.training and _is_eager_cpu(x) and self.p:
+            return _Masked.apply(x, onto, *_draw_mask(x, self.p))
+        if self.training and self.live_rate is not None and torch.compiler.is_compiling():
+            x = (x * (torch.rand(x.shape, device=x.device) >= self.live_rate) / (1 - self.live_rate)).to(x.dtype)
+        else:
+            x = super().forward(x)
+        return x if onto is None else onto + x
+
+    def set_share(self, share: float) -> None:
+        self.p = share * self.full_rate
+        if self.live_rate is not None:
+            self.live_rate.fill_(self.p)
 
 
 def dropped_out(x: Tensor, rate: float) -> Tensor:

@@ -31,7 +31,7 @@ def with_steps(config: RunConfig, steps: int) -> RunConfig:
 def dropout_share(config: RunConfig, epoch: float) -> float:
     """Text that is seen for the first time cannot be overfitted, so dropout may wait for the repeats.
 
-    It rises in a few stairs, since each new rate is compiled anew.
+    It rises in a few stairs, since each new rate needs CUDA graphs of its own.
     """
     ramp = config.train.dropout_epochs
     return min(1.0, int(_DROPOUT_STAIRS * epoch / ramp) / _DROPOUT_STAIRS) if ramp else 1.0

@@ -3,6 +3,7 @@
 import os
 import platform
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from itertools import pairwise
@@ -14,6 +15,7 @@ import torch
 
 from seqloom.config import HardwareConfig, ModelConfig, RunConfig
 from seqloom.errors import SeqloomError
+from seqloom.model.attention import flash_obstacle
 from seqloom.trainer.engine.launcher import reconcile
 from seqloom.trainer.engine.memory import parameter_count, state_bytes, token_bytes
 from seqloom.trainer.engine.ranks import Ranks
@@ -53,6 +55,8 @@ def resolve_hardware(config: RunConfig, ranks: Ranks, earlier: Mapping[str, bool
         faster = earlier[name] if earlier and name in earlier else bf16_is_faster(device, config.model)
         bf16 = dict(ranks.gather((name, all(ranks.gather(faster)))))
     settings = choose(config, asked, ranks.count, memory, device.type, all(bf16.values()))
+    if settings.cuda_graphs:
+        ranks.on_each(lambda: _check_graphs(config.model, settings, device))
     if settings.strategy != "ddp" and not find_spec("deepspeed"):
         raise SeqloomError(f"{settings.strategy} needs DeepSpeed: install seqloom's `deepspeed` extra")
     return Hardware(settings, request.tuning, bf16)
@@ -91,9 +95,19 @@ def choose(
     return settings.model_copy(update={"micro_tokens": max(1, int(room / token) // least) * least})
 
 
-def use_repeatable_kernels() -> None:
+def use_repeatable_kernels(until_done: ExitStack) -> None:
+    until_done.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
+
+
+def _check_graphs(model: ModelConfig, settings: HardwareConfig, device: torch.device) -> None:
+    """Other attention lays each batch out on the host, which a graph would not repeat."""
+    narrow, relative = settings.precision != "fp32", model.positions == "relative"
+    if need := flash_obstacle(device, narrow, model.head_dim, model.attention_dropout, relative):
+        raise SeqloomError(f"hardware.cuda_graphs needs {need}")
+    if settings.checkpoint_activations:  # it reads the generator's state, which cannot be captured
+        raise SeqloomError("hardware.cuda_graphs does not work with hardware.checkpoint_activations")
 
 
 def _strategies(asked: HardwareConfig) -> list[str]:
@@ -102,6 +116,7 @@ def _strategies(asked: HardwareConfig) -> list[str]:
     for key, suits in (
         ("offload_optimizer", ["zero1", "zero2", "zero3"]),
         ("offload_parameters", ["zero3"]),
+        ("cuda_graphs", ["ddp"]),
         ("compile", ["ddp", "zero1", "zero2"]),  # ZeRO-3 swaps the weights under a compiled layer
     ):
         if getattr(asked, key):

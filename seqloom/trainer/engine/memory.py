@@ -27,7 +27,7 @@ def state_bytes(parameters: int, hardware: HardwareConfig, ranks: int, ema: bool
     optimizer = 0 if hardware.offload_optimizer else (4 + 4 + 8) / ranks
     casts = 0 if hardware.precision == "fp32" else 2
     each = {
-        "ddp": 4 + 4 + 8 + casts,
+        "ddp": 4 + 4 + 8 + casts + hardware.cuda_graphs * (4 + 4 + casts),
         "zero1": 4 + 4 + optimizer + casts,
         "zero2": 4 + 4 / ranks + optimizer + casts,
         "zero3": (0 if hardware.offload_parameters else 4 / ranks) + 4 / ranks + optimizer,
@@ -43,4 +43,5 @@ def token_bytes(config: RunConfig, hardware: HardwareConfig) -> float:
     norms = (8 if model.norm == "sandwich" else 4) * model.d_model
     layer = products * (4 if hardware.precision == "fp32" else 2) + norms * 4
     depth = fmean(filter(None, (model.encoder_layers, model.decoder_layers)))
-    return layer + depth * 12 * model.d_model if hardware.checkpoint_activations else layer * depth
+    kept = layer + depth * 12 * model.d_model if hardware.checkpoint_activations else layer * depth
+    return kept * (2 if hardware.cuda_graphs else 1)  # graphs have memory of their own

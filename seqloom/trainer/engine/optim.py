@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from seqloom.config import TrainConfig
-from seqloom.private import lerp_each, multiply_each, zero_each
+from seqloom.private import lerp_each, zero_each
 from seqloom.trainer.engine.ranks import Ranks
 
 _MUON_MOMENTUM = 0.95
@@ -66,10 +66,11 @@ class Optimizer:
         self.steps = {shard.name: shard.weight.new_zeros(()) for shard in shards if shard.name not in self.muon}
 
     @torch.no_grad()
-    def step(self, shards: Sequence[Shard], rate: float, grad_factor: float) -> None:
-        """Every rank must pass shards of the same parameters, in the same order."""
-        if grad_factor != 1:
-            multiply_each([shard.grad for shard in shards], grad_factor)
+    def step(self, shards: Sequence[Shard], rate: float, divisor: Tensor) -> None:
+        """Learn from the gradients over `divisor`. If that is not finite, nothing changes, and the host need not know.
+
+        Every rank must pass shards of the same parameters, in the same order.
+        """
         matrices, others = defaultdict(list), defaultdict(list)
         for shard in shards:
             if shard.name in self.muon:
@@ -77,17 +78,17 @@ class Optimizer:
             else:
                 others[self.config.weight_decay * (len(shard.shape) > 1)].append(shard)
         for decay, group in others.items():
-            self._adam(group, rate, decay)
+            self._adam(group, rate, decay, divisor)
         for shape, group in matrices.items():
             size = max(1, _MUON_BATCH_VALUES // shape.numel())
             for first in range(0, len(group), size):
-                self._muon(group[first : first + size], rate * self.config.muon_scale)
+                self._muon(group[first : first + size], rate * self.config.muon_scale, divisor)
 
-    def follow(self, shards: Sequence[Shard], step: int) -> None:
+    def follow(self, step: int) -> None:
         """Move the moving average towards the weights. Early on it forgets faster, so the random start fades."""
-        if self.config.ema and shards:
+        if self.config.ema:
             share = 1 - min(self.config.ema, (1 + step) / (10 + step))
-            lerp_each([self.state[each]["ema"] for each in shards], [each.weight for each in shards], share)
+            lerp_each([each["ema"] for each in self.state.values()], [each.weight for each in self.state], share)
 
     def moving_average(self) -> dict[str, Tensor]:
         """Whole, by name. All ranks call this."""
@@ -102,28 +103,30 @@ class Optimizer:
         moments = (values for state in self.state.values() for name, values in state.items() if name != "ema")
         zero_each([*moments, *self.steps.values()])
 
-    def _adam(self, shards: list[Shard], rate: float, decay: float) -> None:
+    def _adam(self, shards: list[Shard], rate: float, decay: float, divisor: Tensor) -> None:
         first, second = ([self.state[shard][key] for shard in shards] for key in ("exp_avg", "exp_avg_sq"))
         beta1, beta2 = self.config.betas
         adamw(
             [shard.weight for shard in shards], [shard.grad for shard in shards], first, second, [],
             [self.steps[shard.name] for shard in shards], beta1=beta1, beta2=beta2, eps=self.config.eps,
             lr=rate, weight_decay=decay, fused=True, amsgrad=False, maximize=False,
+            grad_scale=divisor, found_inf=(~divisor.isfinite()).float(),
         )  # fmt: skip
 
-    def _muon(self, shards: list[Shard], rate: float) -> None:
+    def _muon(self, shards: list[Shard], rate: float, divisor: Tensor) -> None:
         """Momentum needs only a rank's own share, but orthogonalising needs the whole matrix."""
-        shape, ranks = shards[0].shape, self.ranks
+        shape, ranks, finite = shards[0].shape, self.ranks, divisor.isfinite()
         directions = torch.zeros(len(shards), *shape, dtype=self.muon_dtype, device=ranks.device)
+        taken = finite * (1 - _MUON_MOMENTUM)
         for shard, matrix in zip(shards, directions, strict=True):
-            momentum = self.state[shard]["momentum"].lerp_(shard.grad, 1 - _MUON_MOMENTUM)
-            shard.of(matrix).copy_(shard.grad.lerp_(momentum, _MUON_MOMENTUM))
+            momentum, grad = self.state[shard]["momentum"], shard.grad.div_(divisor).nan_to_num_(0, 0, 0)
+            shard.of(matrix).copy_(grad.lerp_(momentum.lerp_(grad, taken), _MUON_MOMENTUM))
         if self.sharded:
             ranks.add_up(directions)
-        size = rate * _ADAM_RMS * max(shape) ** 0.5
+        kept, size = 1 - finite * (rate * self.config.weight_decay), finite * (rate * _ADAM_RMS * max(shape) ** 0.5)
         for shard, matrix in zip(shards, ranks.divide(orthogonalise, directions), strict=True):
             change = shard.of(matrix).to(shard.holder.device)
-            shard.weight.mul_(1 - rate * self.config.weight_decay).add_(change, alpha=-size)
+            shard.weight.mul_(kept).addcmul_(change, size, value=-1)
 
 
 def orthogonalise(x: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from seqloom.trainer.engine.ranks import Ranks
 from seqloom.trainer.engine.stopwatch import Stopwatch
 
 # Updates some shards, given the norm of the whole gradient.
-Apply = Callable[[Sequence[Shard], float], None]
+Apply = Callable[[Sequence[Shard], Tensor], None]
 # A parameter's values, by its name.
 Weights = Callable[[str], Tensor]
 
@@ -31,10 +31,14 @@ class Objective(nn.Module):
         self.model, self.dtype, self.label_smoothing, self.clock = model, dtype, label_smoothing, clock
 
     def forward(self, batch: Batch) -> Tensor:
+        with self.clock.running():
+            return self.sums(batch)
+
+    def sums(self, batch: Batch) -> Tensor:
         """[3]: the loss, the loss without smoothing, and the tokens predicted rightly, each summed."""
         # A pass uses each weight once, so caching its cast would only hold memory.
         device, narrow = batch.labels.device.type, self.dtype != torch.float32
-        with self.clock.running(), torch.autocast(device, self.dtype, enabled=narrow, cache_enabled=False):
+        with torch.autocast(device, self.dtype, enabled=narrow, cache_enabled=False):
             loss = self.model(batch, self.label_smoothing)
         return torch.stack([loss.total, -loss.log_probs.sum(), loss.hits.sum()])
 
@@ -44,9 +48,9 @@ class Strategy(Protocol):
     zero_stage: int
 
     def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
-        """Add `weight` times the batch's gradient, and return its sums. `last` averages over the ranks."""
+        """Add `weight` times a host batch's gradient, and return its sums. `last` averages over the ranks."""
 
-    def step(self, apply: Apply) -> float:
+    def step(self, apply: Apply) -> Tensor:
         """Have `apply` update each shard, clear the gradient, and return its norm."""
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -60,23 +64,22 @@ class Replicated:
 
     def __init__(self, objective: Objective, ranks: Ranks, until_done: ExitStack) -> None:
         self._parallel = self._objective = objective.to(ranks.device)
-        self._model = objective.model
-        self.shards = [Shard(name, p.shape, 0, p.numel(), p) for name, p in learning(self._model).items()]
+        self._model, self._device, self.shards = objective.model, ranks.device, whole_shards(objective.model)
         if ranks.count > 1:
             buckets = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
             self._parallel = start_accelerator(until_done, kwargs_handlers=[buckets]).prepare_model(objective)
             # DDP regroups its buckets after the first pass, which changes the order of summation. With that
             # pass spent on filler, a resumed run adds exactly as an unbroken one does.
-            self.accumulate(objective.model.filler().to(ranks.device), 0, last=True)
+            self.accumulate(objective.model.filler(), 0, last=True)
 
     def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
         with nullcontext() if last else getattr(self._parallel, "no_sync", nullcontext)():
-            sums = self._parallel(batch)
+            sums = self._parallel(batch.to(self._device))
             (sums[0] * weight).backward()
         return sums.detach()
 
-    def step(self, apply: Apply) -> float:
-        norm = float(torch.nn.utils.get_total_norm([shard.grad for shard in self.shards]))
+    def step(self, apply: Apply) -> Tensor:
+        norm = torch.nn.utils.get_total_norm([shard.grad for shard in self.shards])
         apply(self.shards, norm)
         # Under DDP the gradients are views of its buckets, and new ones would double their memory.
         self._model.zero_grad(set_to_none=self._parallel is self._objective)
@@ -88,6 +91,10 @@ class Replicated:
 
 def learning(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def whole_shards(model: nn.Module) -> list[Shard]:
+    return [Shard(name, each.shape, 0, each.numel(), each) for name, each in learning(model).items()]
 
 
 def start_accelerator(until_done: ExitStack, **options: object) -> Accelerator:

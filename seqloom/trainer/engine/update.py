@@ -5,19 +5,21 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
-from math import isfinite
+from math import inf, isfinite
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from seqloom.allocator import keep_freed_memory
+from seqloom.batch import fix_shape, round_tokens
 from seqloom.config import ModelConfig, RunConfig
 from seqloom.data.loader import Update, load_updates, prefetch
 from seqloom.data.plan import Position, TrainingData
 from seqloom.errors import SeqloomError
 from seqloom.inference.folder import with_weights
 from seqloom.model.network import Network
+from seqloom.trainer.engine.graphs import Replayed
 from seqloom.trainer.engine.hardware import Hardware, use_repeatable_kernels
 from seqloom.trainer.engine.memory import parameter_count
 from seqloom.trainer.engine.optim import Optimizer, Shard
@@ -75,7 +77,7 @@ class Engine:
         self.ranks, self.config, self.hardware = ranks, config, hardware
         self._new_model = partial(build, config.model, _seed(config.seed))
         if hardware.settings.deterministic:
-            use_repeatable_kernels()
+            use_repeatable_kernels(until_done)
         keep_freed_memory(False)  # what building needs is not needed again
         self.forward_clock, self._rehearsing = Stopwatch(ranks.device), False
         self.strategy: Strategy
@@ -86,7 +88,10 @@ class Engine:
             if weights:
                 for name, parameter in self.model.named_parameters():
                     parameter.data.copy_(weights(name))
-            self.strategy = Replicated(objective, ranks, until_done)
+            graphs = hardware.settings.cuda_graphs
+            self.strategy = Replayed(objective, ranks) if graphs else Replicated(objective, ranks, until_done)
+        if hardware.settings.compile:
+            self.model.compile_layers()
         hidden = [f"{name}.weight" for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
         self.optimizer = Optimizer(self.strategy.shards, hidden, config.train, ranks, hardware.dtype)
         self.loss_scale = LossScale() if hardware.dtype == torch.float16 else None
@@ -94,31 +99,34 @@ class Engine:
 
     def step(self, step: int, update: Update, stop: bool = False) -> Outcome:
         """Learn from one update. If its gradient is not finite, every rank skips it."""
-        ranks, clip = self.ranks, self.config.train.clip
         rate = 0.0 if self._rehearsing else learning_rate(self.config, step)
         scale = self.loss_scale.scale if self.loss_scale else 1.0
+        *totals, stops, norm = self.queue(step, update, rate, scale, stop).tolist()  # the one wait for the device
+        loss, nll, accuracy = (total / update.tokens for total in totals)
+        outcome = Outcome(loss, nll, accuracy, norm, rate, scale, stops > 0)
+        if not outcome.skipped:
+            self.optimizer.follow(step)
+        if self.loss_scale:
+            self.loss_scale.update(outcome.skipped)
+        return outcome
+
+    def queue(self, step: int, update: Update, rate: float, scale: float, stop: bool) -> Tensor:
+        """Hand the device an update's work. [5]: the objective's sums, the ranks that ask to stop, and the norm."""
+        ranks, clip = self.ranks, self.config.train.clip
         sums = torch.zeros(3, device=ranks.device)
         for index, batch in update.batches.items():
             # Dropout depends on the place in the run alone, so it has no state to save.
             torch.manual_seed(_seed(self.config.seed, step, index))
-            sums += self.strategy.accumulate(
-                batch.to(ranks.device), scale / update.tokens, last=index == max(update.batches)
-            )
+            sums += self.strategy.accumulate(batch, scale / update.tokens, last=index == max(update.batches))
 
-        unscale = ranks.count / scale  # the strategies average over ranks, where the update's mean needs their sum
+        excess = scale / ranks.count  # the strategies average over ranks, where the update's mean needs their sum
 
-        def apply(shards: Sequence[Shard], scaled_norm: float) -> None:
-            if isfinite(norm := scaled_norm * unscale):
-                self.optimizer.step(shards, rate, grad_factor=(clip / norm if 0 < clip < norm else 1) * unscale)
-                self.optimizer.follow(shards, step)
+        def apply(shards: Sequence[Shard], norm: Tensor) -> None:
+            # Without clipping it is still divided, so that a norm that is not finite gives such a divisor.
+            self.optimizer.step(shards, rate, (norm / (clip or inf)).clamp(min=excess))
 
-        norm = self.strategy.step(apply) * unscale
-        *totals, stops = ranks.add_up(torch.cat([sums, sums.new_full((1,), stop)])).tolist()
-        loss, nll, accuracy = (total / update.tokens for total in totals)
-        outcome = Outcome(loss, nll, accuracy, norm, rate, scale, stops > 0)
-        if self.loss_scale:
-            self.loss_scale.update(outcome.skipped)
-        return outcome
+        norm = self.strategy.step(apply) / excess
+        return torch.cat([ranks.add_up(torch.cat([sums, sums.new_full((1,), stop)])), norm.view(1)])
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
@@ -142,6 +150,7 @@ class Engine:
                 micro_tokens=int(self.hardware.settings.micro_tokens),
                 share=self.ranks.rank,
                 shares=self.ranks.count,
+                fill=fix_shape if self.hardware.settings.cuda_graphs else round_tokens,
             )
         )
 
@@ -167,8 +176,6 @@ class Engine:
             self.model.get_parameter(name).requires_grad_(False)
         for stack in self.model.stacks:
             stack.checkpoint_activations = settings.checkpoint_activations
-        if settings.compile:
-            self.model.compile_layers()
         return Objective(self.model, self.hardware.dtype, config.train.label_smoothing, self.forward_clock)
 
 

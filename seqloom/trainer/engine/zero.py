@@ -45,7 +45,7 @@ class Zero:
         sharded = hardware.zero_stage == 3
         with self._deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32) if sharded else nullcontext():
             objective = build()
-        self._model = objective.model
+        self._model, self._device = objective.model, ranks.device
         if weights:
             for name, parameter in self._model.named_parameters():
                 with self._gathered(parameter, modifier_rank=0):
@@ -73,21 +73,21 @@ class Zero:
 
     def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
         self._engine.set_gradient_accumulation_boundary(last)
-        sums = self._engine(batch)
+        sums = self._engine(batch.to(self._device))
         self._engine.backward(sums[0] * weight)
         return sums.detach()
 
-    def step(self, apply: Apply) -> float:
-        norm = inf  # if it is not finite, DeepSpeed does not call back
+    def step(self, apply: Apply) -> Tensor:
+        norm = torch.tensor(inf)  # if it is not finite, DeepSpeed does not call back
 
         def update(partition: Tensor) -> None:
             nonlocal norm
             norm = private.gradient_norm(self._engine.optimizer)
-            apply([shard for shard in self.shards if shard.holder is partition], norm)
+            apply([shard for shard in self.shards if shard.holder is partition], norm.to(partition.device))
 
         self._callback.update = update
         self._engine.step()
-        return norm
+        return norm.to(self._device)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self._model.named_parameters():
