@@ -23,10 +23,8 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The CUDA tests, which are skipped without a GPU, and then the benchmark.
 gpu: $(VENV)/.dev
-	$(BIN)/pytest -m cuda tests/test_cuda.py
-	$(BIN)/seqloom bench base
+	$(BIN)/python benchmarks/gpu.py $(if $(DATA),--data "$(DATA)")
 
 docs: $(VENV)/.base
 	$(BIN)/python -m seqloom.config.reference > docs/settings.md

@@ -1,24 +1,23 @@
-"""seqloom beside its peers: python benchmarks/versus.py DATA [PART ...]
+"""seqloom beside its peers on a CPU: python benchmarks/versus.py DATA [PART ...]
 
 DATA holds multi30k/, news-en-de/ and tatoeba-zh-en/. Each result is kept under --work, and a part that is asked
-for again replaces its rows. The tables of all results so far are printed. A GPU is used if torch sees one.
+for again replaces its rows. The tables of all results so far are printed.
 """
 
 import argparse
 import json
 import sys
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import median
 
-from peers import eole, hugging_face, ours
-from peers.common import CUDA, Corpus, Job, run, speed_of, spread, write_lines
+from peers import eole, hugging_face, ours, texts
+from peers.common import BASE, CUDA, SMALL, Job, run, speed_of, spread
 
 import seqloom
 from seqloom.data.text import read_lines
 from seqloom.inference.metrics import Bleu
 
-SMALL, BASE = (256, 4, 1024, 3), (512, 8, 2048, 6)
 # The corpus, the model, and the updates that are not timed and that are. Only the first two were tuned on.
 THROUGHPUT = {
     "small": ("multi30k-de", SMALL, 8, 12),
@@ -28,55 +27,17 @@ THROUGHPUT = {
     "deep": ("multi30k-de", (384, 6, 1536, 4), 3, 5),
     "long": ("paragraphs", SMALL, 4, 6),
 }
-SPLITS = {"train": "train", "valid": "val", "test": "test2016"}
 QUALITY = ["multi30k-de", "multi30k-fr", "tatoeba"]  # only the first was tuned on
 EOLE_UPDATES = 1400
 
 
-@cache
 def corpus(name):
-    data, work = ARGUMENTS.data, ARGUMENTS.work
-
-    def multi30k(language):
-        return {
-            split: [list(read_lines(data / f"multi30k/{stem}.{side}")) for side in ("en", language)]
-            for split, stem in SPLITS.items()
-        }
-
-    def news(years):
-        return [
-            [line for year in years for line in read_lines(data / f"news-en-de/newstest{year}.{side}")]
-            for side in ("en", "de")
-        ]
-
-    def joined(sides, count):
-        return [[" ".join(lines[start : start + count]) for start in range(0, len(lines), count)] for lines in sides]
-
-    if name.startswith("multi30k"):
-        text = multi30k(name[-2:])
-    elif name == "tatoeba":
-        rows = [line.split("\t") for line in read_lines(data / "tatoeba-zh-en/cmn.txt")]
-        parts = {"train": [row for number, row in enumerate(rows) if number % 25], "valid": rows[::25]}
-        text = {split: [[row[1] for row in part], [row[0] for row in part]] for split, part in parts.items()}
-        text["test"] = [list(read_lines(data / f"tatoeba-zh-en/test.{side}")) for side in ("zh", "en")]
-    elif name == "captions":  # single ones and pairs of them, which are as long as news sentences
-        text = multi30k("de")
-        text["train"] = [one + two for one, two in zip(text["train"], joined(text["train"], 2), strict=True)]
-        text["long"] = joined(text["test"], 2)
-    else:
-        text = {"train": news(range(2008, 2016)), "valid": news([2016])}
-        text = {split: joined(sides, 3) for split, sides in text.items()} if name == "paragraphs" else text
-    paths = {split: [work / name / f"{split}.{side}.txt" for side in ("source", "target")] for split in text}
-    for split, sides in text.items():
-        for path, lines in zip(paths[split], sides, strict=True):
-            if not path.exists():
-                write_lines(path, lines)
-    return Corpus(name, paths, 37000 if name == "news" else 8000, work)
+    return texts.corpus(name, ARGUMENTS.data, ARGUMENTS.work)
 
 
 def job_of(name):
     text, shape, warm, timed = THROUGHPUT[name]
-    return Job(corpus(text), *shape, *((25_000, 30, 100) if CUDA else (4096, warm, timed)))
+    return Job(corpus(text), *shape, 4096, warm, timed)
 
 
 def throughput(name, threads):
@@ -143,10 +104,7 @@ def decoding(threads):
     text, work = corpus("captions"), ARGUMENTS.work
     job, folder = Job(text, *SMALL, 2048, 0, 0), work / "decoder"
     if not (folder / "model").exists():
-        recipe = "steps=500 optimizer=muon schedule=constant lr=6e-3 warmup=30 cooldown=0.9".split()  # noqa: SIM905
-        ours.train(
-            "base", folder, threads, *ours.settings(job), "model.dropout=0", *(f"train.{each}" for each in recipe)
-        )
+        ours.train_to_decode(job, folder, threads, 500)
     model = seqloom.load(folder, "cpu").model
     for form in ("hf", "ctranslate2"):
         seqloom.export(folder, work / f"decoder-{form}", form, force=True)
@@ -215,7 +173,7 @@ def parts():
         name: [partial(throughput, name, count) for count in threads[: None if name in ("small", "base") else 1]]
         for name in THROUGHPUT
     }
-    each["memory"] = [partial(memory, name, threads[-1]) for name in ("small", "base")] * (not CUDA)
+    each["memory"] = [partial(memory, name, threads[-1]) for name in ("small", "base")]
     each["quality"] = [partial(quality, name, seed) for name in ARGUMENTS.corpora for seed in ARGUMENTS.seeds]
     return each | {"decoding": [partial(decoding, threads[-1])], "start": [start], "tables": []}
 
@@ -234,6 +192,8 @@ if __name__ == "__main__":
     parser.add_argument("--minutes", type=float, default=2.2, help="seqloom's budget in `quality`")
     parser.add_argument("--recipe", choices=eole.RECIPES, default="cosine", help="Eole's in `quality`")
     ARGUMENTS = parser.parse_args()
+    if CUDA:
+        parser.error("this measures a CPU: set CUDA_VISIBLE_DEVICES= to hide the GPU, or run gpu.py")
     ARGUMENTS.work.mkdir(parents=True, exist_ok=True)
     if unknown := set(ARGUMENTS.parts) - parts().keys():
         parser.error(f"no part is named {unknown.pop()}")

@@ -93,7 +93,7 @@ def round_tokens(source: Ints, target: Ints) -> list[Ints]:
 
 
 def fix_shape(source: Ints, target: Ints) -> list[Ints]:
-    """Pairs that round the number of pairs up too, since a CUDA graph serves one shape of everything."""
+    """Pairs that round the number of pairs up too, since CUDA graphs and cuDNN's plans each serve one shape."""
     pairs = _rounded_up(len(source) + 1, _PAIR_BITS, _LEAST_PAIR_STEP) - len(source)
     counts = [int(side.sum()) for side in (source, target)]
     # Each gets a token or more: flash attention is unsafe on an empty sentence.

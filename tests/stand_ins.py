@@ -56,6 +56,7 @@ def gpu_stand_ins():
     try:
         with (
             patch("seqloom.model.attention.has_flash_kernels", lambda _: True),
+            patch("seqloom.trainer.engine.update.has_flash_kernels", lambda _: True),
             patch("seqloom.trainer.engine.graphs.Recorder", Rerun),
         ):
             yield

@@ -2,9 +2,12 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
+import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -19,6 +22,17 @@ from seqloom.data.text import read_lines
 CUDA = torch.cuda.is_available()
 # glibc would hand large blocks back at every step. seqloom sets this itself.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+DECODING_SCALE = 16 if CUDA else 1  # of each system's batch
+SMALL, BASE, BIG = (256, 4, 1024, 3), (512, 8, 2048, 6), (1024, 16, 4096, 6)  # as `Job` takes them
+
+
+class Limits:
+    deadline = None  # on `perf_counter`, after which any process is ended
+    may_install = True  # or else the peers must be importable here
+
+
+class Failed(SystemExit):
+    pass
 
 
 @dataclass
@@ -71,6 +85,7 @@ class Job:
     batch_tokens: int
     warm: int  # updates that are not timed
     timed: int
+    every: int = 1  # updates to a report, which waits for a GPU
 
     @property
     def steps(self):
@@ -81,45 +96,72 @@ class Job:
 class Run:
     lines: list = field(default_factory=list)  # of both outputs, each with the second at which it came
     seconds: float = 0
-    peak_mb: float = 0
+    peak_mb: float = 0  # resident, or with a GPU what it has in use
+
+    def text(self, last=0):
+        return "".join(line for _, line in self.lines[-last:])
 
 
-def run(command, threads, until=None, **variables):
+def run(command, threads, until=None, shown=30, **variables):
     """On the first `threads` cores that this process may use, up to a line that matches `until`."""
     cores = sorted(os.sched_getaffinity(0))[: None if CUDA else threads]
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"} | variables
     result, began, ended = Run(), time.perf_counter(), False
     pinned = ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)]
-    with subprocess.Popen(
-        pinned, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as process:
-        for line in process.stdout:
-            result.lines.append((time.perf_counter() - began, line))
-            # Not `ru_maxrss`, which a child inherits from this process.
-            if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                result.peak_mb = int(found[1]) / 1024
-            if ended := until and re.search(until, line):
-                process.kill()
-                break
+    pipes, idle_mb = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}, _gpu_mb()
+    with subprocess.Popen(pinned, env=environment, text=True, start_new_session=True, **pipes) as process:
+        timer = threading.Timer(Limits.deadline - began if Limits.deadline else 10**6, _end, [process])
+        timer.start()
+        try:
+            for line in process.stdout:
+                result.lines.append((time.perf_counter() - began, line))
+                result.peak_mb = max(result.peak_mb, _gpu_mb() - idle_mb if CUDA else _resident_mb(process))
+                if ended := until and re.search(until, line):
+                    break
+            else:
+                process.wait()
+        finally:
+            timer.cancel()
+            _end(process)
     if process.returncode and not ended:
-        sys.exit(f"{' '.join(pinned)} failed:\n{''.join(line for _, line in result.lines[-30:])}")
+        late = Limits.deadline and time.perf_counter() >= Limits.deadline
+        raise Failed(f"{' '.join(pinned)} {'ran out of time' if late else 'failed'}:\n{result.text(shown)}")
     result.seconds = time.perf_counter() - began
     return result
 
 
-def environment(work, name, *packages):
-    """The `bin` folder of an environment of its own, with the same torch as ours."""
+def _end(process):
+    """With its workers."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _resident_mb(process):
+    """Not `ru_maxrss`, which a child inherits from this process."""
+    found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    return int(found[1]) / 1024 if found else 0
+
+
+def _gpu_mb():
+    free, total = torch.cuda.mem_get_info() if CUDA else (0, 0)
+    return (total - free) / 2**20
+
+
+def python_for(work, name, *packages):
+    """That of an environment of its own, with the same torch as ours."""
+    if not Limits.may_install:
+        return sys.executable
     folder = work / f"env-{name}"
     if not (folder / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         wanted = f"torch=={torch.__version__.partition('+')[0]}", *packages
         subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *wanted], check=True)
         (folder / "installed").touch()
-    return folder / "bin"
+    return folder / "bin/python"
 
 
 def speed_of(updates, warm):
-    """Tokens per second, after the first `warm` of these (second, tokens)."""
+    """Tokens per second, after the first `warm` of these reports of (second, tokens)."""
     return sum(count for _, count in updates[warm:]) / (updates[-1][0] - updates[warm - 1][0])
 
 

@@ -1,4 +1,4 @@
-"""Runs in the peers' own environment: python decoding_worker.py EXPORT SOURCE BEAM"""
+"""Runs in the peers' own environment: python decoding_worker.py EXPORT SOURCE BEAM BATCH_TOKENS"""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-BATCH_TOKENS = 1024
+BATCH_TOKENS = int(sys.argv[4])
 
 
 def with_transformers(folder, beam):

@@ -8,7 +8,7 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from peers.common import ALLOCATOR, CUDA, environment, run, write_lines
+from peers.common import ALLOCATOR, CUDA, python_for, run, write_lines
 from seqloom.batch import BOS, EOS, PAD, UNK
 from seqloom.data.text import read_lines
 from seqloom.model.positions import sinusoids
@@ -38,7 +38,7 @@ NAMES = {
 
 
 def program(work):
-    return environment(work, "eole", "eole==0.6.4", "aiohttp") / "eole"
+    return python_for(work, "eole", "eole==0.6.4", "aiohttp"), "-m", "eole.bin.main"
 
 
 def train(job, folder, threads, tuned=True, seed=1, report_every=1, until=None, **training):
@@ -86,7 +86,7 @@ def train(job, folder, threads, tuned=True, seed=1, report_every=1, until=None, 
     }
     (folder / "train.yaml").write_text(yaml.safe_dump(config))
     return run(
-        [program(corpus.work), "train", "-config", folder / "train.yaml"], threads, until, **ALLOCATOR if tuned else {}
+        [*program(corpus.work), "train", "-config", folder / "train.yaml"], threads, until, **ALLOCATOR if tuned else {}
     )
 
 
@@ -96,10 +96,12 @@ def batch_size(job):
     return round(job.batch_tokens * 1.03 * (lengths.max(1) + 1).sum() / lengths[:, 1].sum())
 
 
-def updates(job, folder, threads, tuned):
-    """The run, and the second and the real target tokens of each update."""
-    result = train(job, folder, threads, tuned, until=rf"Step +{job.steps}/", batch_size=batch_size(job))
-    return result, [(second, int(found[2])) for second, line in result.lines if (found := REPORT.search(line))]
+def updates(job, folder, threads, tuned, **training):
+    """The run, and each report's second and real target tokens."""
+    training |= {"report_every": job.every, "until": rf"Step +{job.steps}/", "batch_size": batch_size(job)}
+    result = train(job, folder, threads, tuned, **training)
+    reports = ((second, REPORT.search(line)) for second, line in result.lines)
+    return result, [(second, job.every * int(found[2])) for second, found in reports if found]
 
 
 def take_weights(model, job, folder):
@@ -130,6 +132,6 @@ def translate(corpus, model, split, threads, batch_tokens=2048, source_end=""):
     options |= {"beam_size": 5, "batch_type": "tokens", "batch_size": batch_tokens, "report_time": True}
     options |= {"compute_dtype": "fp32", "gpu_ranks": [0] * CUDA, "self_attn_backend": "pytorch"}
     (model.parent / "predict.yaml").write_text(yaml.safe_dump(options))
-    result = run([program(corpus.work), "predict", "-config", model.parent / "predict.yaml"], threads, **ALLOCATOR)
+    result = run([*program(corpus.work), "predict", "-config", model.parent / "predict.yaml"], threads, **ALLOCATOR)
     times = (re.search(r"(?:Step 0 time|including all) \(s\): ([\d.]+)", line) for _, line in result.lines)
     return corpus.join(read_lines(output)), sum(float(found[1]) for found in times if found)

@@ -3,11 +3,12 @@
 import json
 import re
 from pathlib import Path
+from threading import get_ident
 
 import numpy as np
 import torch
 
-from peers.common import ALLOCATOR, environment, run
+from peers.common import ALLOCATOR, CUDA, DECODING_SCALE, python_for, run
 from seqloom.batch import BOS, EOS, PAD
 
 NAME = "Seq2SeqTrainer"
@@ -15,14 +16,14 @@ NAME = "Seq2SeqTrainer"
 
 def work(folder, worker, *arguments, threads, until=None, tuned=True):
     packages = "transformers", "accelerate", "ctranslate2", "sentencepiece"
-    python, script = environment(folder, "transformers", *packages) / "python", Path(__file__).with_name(worker)
+    python, script = python_for(folder, "transformers", *packages), Path(__file__).with_name(worker)
     # -P, or the modules beside the worker could shadow the libraries.
     return run([python, "-P", script, *arguments], threads, until, **ALLOCATOR if tuned else {})
 
 
 def train(folder, steps, threads, tuned=True, **job):
-    """The run, and the second and the real target tokens of each update."""
-    (path := folder / "scratch-trainer" / "job.pt").parent.mkdir(parents=True, exist_ok=True)
+    """The run, and each report's second and real target tokens."""
+    (path := folder / f"scratch-trainer-{get_ident()}" / "job.pt").parent.mkdir(parents=True, exist_ok=True)
     torch.save({"bf16": True, "smoothing": 0.1} | job, path)
     result = work(folder, "trainer_worker.py", path, threads=threads, until=f"^update {steps} ", tuned=tuned)
     found = ((second, re.match(r"update \d+ (\d+)", line)) for second, line in result.lines)
@@ -43,16 +44,19 @@ def translation_job(pairs, batch_tokens, first=0):
     return {"examples": examples, "batch_size": round(batch_tokens / pairs.lengths[:, 1].mean())}
 
 
-def updates(job, folder, threads, tuned):
+def updates(job, folder, threads, tuned, compiled=False):
     sides = {"layers": job.layers, "attention_heads": job.heads, "ffn_dim": job.d_ff}
     settings = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sides.items()}
     settings |= {"vocab_size": len(job.corpus.pieces), "d_model": job.d_model, "activation_function": "relu"}
     settings |= {"pad_token_id": PAD, "eos_token_id": EOS, "decoder_start_token_id": BOS, "scale_embedding": True}
     settings |= {"dropout": 0.1, "activation_dropout": 0.1}
-    data = translation_job(job.corpus.prepared.store.pairs, job.batch_tokens)
+    passes = 2 if CUDA and job.batch_tokens > 10_000 else 1  # its batch of the longest sentences must fit
+    data = translation_job(job.corpus.prepared.store.pairs, job.batch_tokens / passes)
+    data |= {"every": job.every, "gradient_accumulation_steps": passes, "torch_compile": compiled}
     return train(job.corpus.work, job.steps, threads, tuned, kind="MarianMTModel", settings=settings, **data)
 
 
 def translate(folder, export, source, threads, beam=5):
     """The translations and their seconds, tokenizing included, by the library that `export` is for."""
-    return json.loads(work(folder, "decoding_worker.py", export, source, beam, threads=threads).lines[-1][1])
+    arguments = export, source, beam, 1024 * DECODING_SCALE
+    return json.loads(work(folder, "decoding_worker.py", *arguments, threads=threads).text(1))

@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 
-from peers.common import run
+from peers.common import DECODING_SCALE, run
 
 NAME = "seqloom"
 TIMED_TRANSLATION = """
@@ -14,13 +14,15 @@ from seqloom.data.text import read_lines
 from pathlib import Path
 translator, lines = seqloom.load(sys.argv[1]), list(read_lines(Path(sys.argv[2])))
 began = time.perf_counter()
-print(json.dumps([translator.translate(lines, beam=int(sys.argv[3])), time.perf_counter() - began]))
+found = translator.translate(lines, beam=int(sys.argv[3]), batch_tokens=int(sys.argv[4]))
+print(json.dumps([found, time.perf_counter() - began]))
 """
 
 
-def train(preset, folder, threads, *overrides, until=None):
+def train(preset, folder, threads, *overrides, until=None, **variables):
     shutil.rmtree(folder, ignore_errors=True)
-    return run([sys.executable, "-m", "seqloom", "train", preset, f"out={folder}", *overrides], threads, until)
+    command = [sys.executable, "-m", "seqloom", "train", preset, f"out={folder}", *overrides]
+    return run(command, threads, until, **variables)
 
 
 def settings(job):
@@ -30,19 +32,28 @@ def settings(job):
     return [*job.corpus.overrides(), *keys, f"train.batch_tokens={job.batch_tokens}", "wandb.mode=disabled"]
 
 
-def timed(preset, folder, threads, overrides, steps):
-    """The run, and the second and the real target tokens of each update."""
-    result = train(preset, folder, threads, *overrides, "train.log_every=1", until=f"^step {steps}/")
+def timed(preset, folder, threads, overrides, steps, every=1):
+    """The run, and each report's second and real target tokens. Updates differ in size by less than a sentence."""
+    result = train(preset, folder, threads, *overrides, f"train.log_every={every}", until=f"^step {steps}/")
     seconds = [second for second, line in result.lines if re.match(r"step \d+/\d+  loss", line)]
     rows = (folder / "metrics.jsonl").read_text().splitlines()
-    return result, [(second, json.loads(row)["train/tokens"]) for second, row in zip(seconds, rows, strict=False)]
+    return result, [
+        (second, every * json.loads(row)["train/tokens"]) for second, row in zip(seconds, rows, strict=False)
+    ]
 
 
-def updates(job, folder, threads, tuned):
+def updates(job, folder, threads, tuned, *more):
     """It is the same `tuned` or not."""
-    return timed("base", folder, threads, [*settings(job), "hardware.precision=bf16"], job.steps)
+    return timed("base", folder, threads, [*settings(job), "hardware.precision=bf16", *more], job.steps, job.every)
+
+
+def train_to_decode(job, folder, threads, steps):
+    """Quickly, since only a trained model ends its sentences."""
+    recipe = {"steps": steps, "optimizer": "muon", "schedule": "constant", "lr": 6e-3, "warmup": 30, "cooldown": 0.9}
+    train("base", folder, threads, *settings(job), "model.dropout=0", f"train={json.dumps(recipe)}")
 
 
 def translate(model, source, threads, beam=5):
     """The translations and their seconds, tokenizing included."""
-    return json.loads(run([sys.executable, "-c", TIMED_TRANSLATION, model, source, beam], threads).lines[-1][1])
+    command = [sys.executable, "-c", TIMED_TRANSLATION, model, source, beam, 8192 * DECODING_SCALE]
+    return json.loads(run(command, threads).text(1))

@@ -4,6 +4,7 @@ JOB is a file of `torch.save` that names a model and holds its examples, tokeniz
 """
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,22 +14,27 @@ from torch.nn.utils.rnn import pad_sequence
 IGNORED = -100
 
 
-def collate(examples):
+def collate(shifted, examples):
     batch = {}
     for key, first in examples[0].items():
         values = [torch.as_tensor(each[key]) for each in examples]
         padding = IGNORED if key == "labels" else 0
         batch[key] = pad_sequence(values, True, padding) if isinstance(first, list) else torch.stack(values)
-    return batch
+    labels = batch["labels"][:, 1:] if shifted else batch["labels"]
+    return batch | {"tokens": int((labels != IGNORED).sum())}  # counted here, where it waits for no GPU
 
 
 class Counting:
+    every, tokens, reported = 1, 0, 0
+
     def training_step(self, model, inputs, *rest):
-        """Reports the update before, which has ended by now."""
-        if self.state.global_step:
+        """Reports the updates before, which have ended by now."""
+        if self.state.global_step == self.reported + self.every:
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
             print("update", self.state.global_step, self.tokens, flush=True)
-        labels = inputs["labels"][:, 1:] if "CausalLM" in type(model).__name__ else inputs["labels"]
-        self.tokens = int((labels != IGNORED).sum())
+            self.tokens, self.reported = 0, self.state.global_step
+        self.tokens += inputs.pop("tokens")
         return super().training_step(model, inputs, *rest)
 
     def _get_train_sampler(self, *_):
@@ -38,7 +44,7 @@ class Counting:
         return [row for index in torch.randperm(len(batches)) for row in batches[index]]
 
 
-def train(kind, settings, examples, batch_size, smoothing, bf16):
+def train(kind, settings, examples, batch_size, smoothing, bf16, every=1, **options):
     """`settings` are those of a new model, or a pretrained one's name."""
     kind = getattr(transformers, kind)
     model = kind.from_pretrained(settings) if isinstance(settings, str) else kind(kind.config_class(**settings))
@@ -56,10 +62,13 @@ def train(kind, settings, examples, batch_size, smoothing, bf16):
         save_strategy="no",
         disable_tqdm=True,
         report_to=[],
+        logging_nan_inf_filter=False,
+        dataloader_num_workers=4 * torch.cuda.is_available(),
+        **options,
     )
     model.config.use_cache = False
-    type("Trainer", (Counting, getattr(transformers, f"{form}Trainer")), {})(
-        model, arguments, collate, examples
+    type("Trainer", (Counting, getattr(transformers, f"{form}Trainer")), {"every": every})(
+        model, arguments, partial(collate, "CausalLM" in kind.__name__), examples
     ).train()
 
 

@@ -11,7 +11,6 @@ from rich.cells import cell_len, set_cell_size
 
 from seqloom.batch import BOS, EOS, PAD, UNK, Batch, Ints, Packed, starts_of
 from seqloom.config import RunConfig, SearchConfig
-from seqloom.data.loader import load_updates
 from seqloom.data.pairs import Pairs
 from seqloom.data.plan import Position, TrainingData, Window
 from seqloom.data.vocabulary import Vocabulary
@@ -167,8 +166,7 @@ def _overfit(engine: Engine, data: TrainingData) -> Finding:
     window, ranks = next(data.windows(engine.config.seed, Position())), engine.ranks
     pairs = _distinct_pairs(window, isinstance(engine.model, Generative))
     rows, tokens = np.arange(len(pairs)), int(pairs.lengths[:, 1].sum())
-    shares = {"micro_tokens": int(engine.hardware.settings.micro_tokens), "share": ranks.rank, "shares": ranks.count}
-    update = next(load_updates([Window.of(pairs, rows, 0)] * 2, batch_tokens=tokens, **shares))
+    update = next(engine.load([Window.of(pairs, rows, 0)] * 2, tokens))
     for step in range(1, _TRIAL_STEPS + 1):
         outcome = engine.step(step, update)
         if (outcome.accuracy == 1 and outcome.nll < 0.1) or not isfinite(outcome.loss):

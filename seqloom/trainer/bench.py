@@ -1,7 +1,7 @@
 """Times real updates, with the real loader and optimizer, and keeps nothing."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -28,18 +28,23 @@ from seqloom.trainer.trial import Trial
 
 def bench(config: RunConfig, seconds: float) -> dict[str, float] | None:
     """Warm up for `seconds`, then measure for as long. Only the main rank returns the figures."""
+    with training(config) as (engine, updates):
+        _train(engine, updates, 0)  # compilation must not use up the warm-up
+        _train(engine, updates, seconds)
+        speed = _train(engine, updates, seconds)
+    figures = {name: speed[f"speed/{name}"] for name in ("tokens_per_s", "mfu", "peak_memory_mb")}
+    return figures if engine.ranks.is_main else None
+
+
+@contextmanager
+def training(config: RunConfig) -> Iterator[tuple[Engine, Iterator[Update]]]:
     ranks = Ranks(config.hardware.hang_minutes)
     with ranks.together(), ExitStack() as until_done:
         config, data, build, origin = ranks.on_main(lambda: _prepare(config, until_done))
         hardware = resolve_hardware(config, ranks)
         ranks.on_main(lambda: say(describe(hardware, ranks)))
         engine = Engine(ranks, config, hardware, build, until_done, origin.weight if origin else None)
-        updates = until_done.enter_context(closing(engine.updates(data, Position())))
-        _train(engine, updates, 0)  # compilation must not use up the warm-up
-        _train(engine, updates, seconds)
-        speed = _train(engine, updates, seconds)
-    figures = {name: speed[f"speed/{name}"] for name in ("tokens_per_s", "mfu", "peak_memory_mb")}
-    return figures if ranks.is_main else None
+        yield engine, until_done.enter_context(closing(engine.updates(data, Position())))
 
 
 def _prepare(run: RunConfig, until: ExitStack) -> tuple[RunConfig, TrainingData, Build, StoredModel | None]:

@@ -1,6 +1,6 @@
 """One update: accumulate, unscale, clip, step. It is the same under every strategy."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -15,9 +15,10 @@ from seqloom.allocator import keep_freed_memory
 from seqloom.batch import fix_shape, round_tokens
 from seqloom.config import ModelConfig, RunConfig
 from seqloom.data.loader import Update, load_updates, prefetch
-from seqloom.data.plan import Position, TrainingData
+from seqloom.data.plan import Position, TrainingData, Window
 from seqloom.errors import SeqloomError
 from seqloom.inference.folder import with_weights
+from seqloom.model.attention import has_flash_kernels
 from seqloom.model.network import Network
 from seqloom.trainer.engine.graphs import Replayed
 from seqloom.trainer.engine.hardware import Hardware, use_repeatable_kernels
@@ -143,15 +144,16 @@ class Engine:
 
     def updates(self, data: TrainingData, position: Position) -> Generator[Update, None, None]:
         """This rank's share of each update from `position` on."""
-        return prefetch(
-            load_updates(
-                data.windows(self.config.seed, position),
-                batch_tokens=self.config.train.batch_tokens,
-                micro_tokens=int(self.hardware.settings.micro_tokens),
-                share=self.ranks.rank,
-                shares=self.ranks.count,
-                fill=fix_shape if self.hardware.settings.cuda_graphs else round_tokens,
-            )
+        return prefetch(self.load(data.windows(self.config.seed, position), self.config.train.batch_tokens))
+
+    def load(self, windows: Iterable[Window], batch_tokens: int) -> Iterator[Update]:
+        return load_updates(
+            windows,
+            batch_tokens=batch_tokens,
+            micro_tokens=int(self.hardware.settings.micro_tokens),
+            share=self.ranks.rank,
+            shares=self.ranks.count,
+            fill=fix_shape if has_flash_kernels(self.ranks.device) else round_tokens,
         )
 
     def whole_model(self) -> Network:

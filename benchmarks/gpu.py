@@ -1,0 +1,212 @@
+"""The GPU's tests, benchmark and profile, in one report: python benchmarks/gpu.py [--data DATA] [PART ...]
+
+It installs nothing and needs no network. DATA holds news-en-de/ and multi30k/; without it, only `tests`, `bench` and
+`profile` run. The report is rewritten after each measurement, and names whatever failed, was skipped or was not
+reached in time. Without a GPU this is a rehearsal, on the CPU and at toy sizes.
+"""
+
+import argparse
+import json
+import os
+import platform
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import mkdtemp
+
+BEGAN, ROOT = time.perf_counter(), Path(__file__).absolute().parents[1]
+sys.path.append(str(ROOT))  # so that a bare clone will do
+
+import torch  # noqa: E402
+from peers import eole, hugging_face, ours, texts  # noqa: E402
+from peers.common import BASE, BIG, CUDA, Failed, Job, Limits, run, speed_of  # noqa: E402
+
+THREADS = 4 if CUDA else 1
+PIECES, TOY = 32_000 if CUDA else 2000, (32, 2, 64, 1)
+FAST = "hardware.compile=true", f"hardware.cuda_graphs={str(CUDA).lower()}"
+# The model, the tokens in an update, the updates that are not timed and that are, and the targets.
+JOBS = {
+    "base": (BASE, 25_000, 40, 60, "2x; 900,000 tokens/s; half the memory"),
+    "base-4k": (BASE, 4096, 200, 100, "3x"),
+    "big": (BIG, 25_000, 20, 40, "2x; 350,000 tokens/s; half the memory"),
+}
+OURS = {"seqloom": FAST, "seqloom, compiled only": FAST[:1], "seqloom, eager": (), "fp32": ("hardware.precision=fp32",)}
+PEERS = {
+    "Eole": ("eole", eole.updates),
+    "Seq2SeqTrainer": ("transformers", hugging_face.updates),
+    "Seq2SeqTrainer, compiled": ("transformers", partial(hugging_face.updates, compiled=True)),
+    "Eole, compiled": ("eole", partial(eole.updates, torch_compile=True)),
+    "Eole, pure bf16": ("optimi", partial(eole.updates, use_amp=False)),
+}
+WARMED = [(name, system) for name in ("base", "big") for system in ("seqloom", "Seq2SeqTrainer, compiled")]
+sections, measured = {}, {}  # by title: text; by job and system: tokens per second, MB and seconds
+
+
+class Skipped(Exception):
+    pass
+
+
+def needs(module):
+    if not find_spec(module):
+        raise Skipped(f"{module} is not installed")
+
+
+def corpus(name):
+    if not ARGUMENTS.data:
+        raise Skipped("it needs --data")
+    return texts.corpus(name, ARGUMENTS.data, ARGUMENTS.work, PIECES)
+
+
+def job_of(name):
+    shape, *sizes, _ = JOBS[name]
+    return Job(corpus("news"), *shape, *sizes, 20) if CUDA else Job(corpus("news"), *TOY, 512, 2, 4, 2)
+
+
+def updates(system, job, folder):
+    if system in OURS:
+        return ours.updates(job, folder, THREADS, True, *OURS[system])
+    needs(PEERS[system][0])
+    return PEERS[system][1](job, folder, THREADS, True)
+
+
+def tests():
+    """Nothing here is timed, so the compilers fill their caches meanwhile."""
+    workers = ["-n", "6"] if CUDA and find_spec("xdist") else []
+    command = [sys.executable, "-m", "pytest", ROOT / "tests/test_cuda.py", "-m", "cuda", "-rsf", "--tb=short", "-q"]
+    with ThreadPoolExecutor() as pool:
+        for at, (name, system) in enumerate(WARMED if ARGUMENTS.data else ()):
+            job = replace(job_of(name), batch_tokens=2048, warm=0, timed=2, every=1)
+            pool.submit(updates, system, job, ARGUMENTS.work / f"warming-{at}")
+        return run([*command, "--show-capture=no", *workers], THREADS, shown=0, TORCH_COMPILE_DISABLE="0").text()
+
+
+def throughput(name, system):
+    job = job_of(name)
+    result, reports = updates(system, job, ARGUMENTS.work / "scratch")
+    measured.setdefault(name, {})[system] = speed_of(reports, job.warm // job.every), result.peak_mb, result.seconds
+
+
+def on_random_tokens():
+    shape = zip(("d_model", "heads", "d_ff", "encoder_layers", "decoder_layers"), (*TOY, 1), strict=True)
+    toy = [f"model={json.dumps(dict(shape))}", "train.batch_tokens=512"]
+    return ["base", f"data.vocab_size={PIECES}", *toy * (not CUDA), *FAST]
+
+
+def bench():
+    return run([sys.executable, "-m", "seqloom", "bench", *on_random_tokens(), "--seconds=2"], THREADS).text()
+
+
+def profile():
+    settings = ["base", *ours.settings(job_of("base")), *FAST] if ARGUMENTS.data else on_random_tokens()
+    return run([sys.executable, Path(__file__).with_name("kernels.py"), *settings], THREADS).text(26)
+
+
+def quality():
+    text, folder, lines = corpus("multi30k-de"), ARGUMENTS.work / "small", []
+    source, reference = text.sides["test"]
+    runs = {"eager, all its updates (the CPU's BLEU is 40.3)": [f"train.steps={4000 if CUDA else 4}"]}
+    runs |= dict.fromkeys(("cold cache", "warm cache (38 in 30 s)"), (*FAST, f"train.steps={1500 if CUDA else 4}"))
+    cache = {"TORCHINDUCTOR_CACHE_DIR": mkdtemp(dir=ARGUMENTS.work)}
+    for name, settings in runs.items():
+        seconds = ours.train("small", folder, THREADS, *text.files(), "wandb.mode=disabled", *settings, **cache).seconds
+        evaluate = [sys.executable, "-m", "seqloom", "evaluate", folder, "--source", source, "--reference", reference]
+        bleu = json.loads(run([*evaluate, "--json", f"--beam={5 if CUDA else 1}"], THREADS).text(1))["bleu"]
+        lines.append(f"{name}: {seconds:.0f} s, BLEU {bleu:.1f} on test2016")
+    return "\n".join(lines)
+
+
+def decoding():
+    """The model has trained on the text, which tells nothing of quality, and gives translations of real lengths."""
+    needs("transformers")
+    job, folder, export = job_of("base"), ARGUMENTS.work / "decoder", ARGUMENTS.work / "decoder-hf"
+    source, beam = job.corpus.sides["test"][0], 5
+    if not CUDA:
+        (source := ARGUMENTS.work / "few.txt").write_text("A few words.\n" * 10)
+    ours.train_to_decode(job, folder, THREADS, 400 if CUDA else 4)
+    run([sys.executable, "-m", "seqloom", "export", folder, export, "--format=hf", "--force"], THREADS)
+    (mine, seconds), (theirs, others) = (
+        ours.translate(folder, source, THREADS, beam),
+        hugging_face.translate(ARGUMENTS.work, export, source, THREADS, beam),
+    )
+    same = sum(map(str.__eq__, mine, theirs)) / len(mine)
+    return f"seqloom {seconds:.1f} s, generate {others:.1f} s: {others / seconds:.2f}x (target 5x); {same:.0%} the same"
+
+
+def parts():
+    """Each with its measurements, the most telling first."""
+    first = "seqloom", "seqloom, eager", "Eole", "Seq2SeqTrainer"
+    compiled = [system for system in PEERS if system not in first]
+
+    def runs(names, systems):
+        return {f"{name}: {system}": partial(throughput, name, system) for name in names for system in systems}
+
+    each = {name: {name: measure} for name, measure in (("tests", tests), ("profile", profile))}
+    each |= {name: runs([name], first) for name in JOBS}
+    each |= {"compiled": runs(JOBS, compiled), "modes": runs(["base"], ["fp32", "seqloom, compiled only"])}
+    return each | {measure.__name__: {measure.__name__: measure} for measure in (quality, decoding, bench)}
+
+
+def speed_tables():
+    for name, found in measured.items():
+        yield f"\n## {name}\n\n| System | Target tokens/s | Peak MB | Seconds |\n|---|---|---|---|"
+        yield from ("| {} | {:,.0f} | {:,.0f} | {:.0f} |".format(system, *row) for system, row in found.items())
+        mine, peers = ([(found[each], each) for each in some if each in found] for some in (OURS, PEERS))
+        if mine and peers:
+            ((speed, memory, _), mode), ((theirs, held, _), peer) = max(mine), max(peers)
+            yield f"\n{mode} over {peer}: {speed / theirs:.2f}x, and {memory / held:.2f}x its memory."
+            yield f"Targets: {JOBS[name][-1]}. Peers not measured: {'; '.join(PEERS.keys() - found) or 'none'}."
+        if {"fp32", "seqloom, eager"} <= found.keys():
+            speed, memory, _ = (a / b for a, b in zip(found["seqloom, eager"], found["fp32"], strict=True))
+            yield f"\nbf16 against fp32, both eager: speed {speed - 1:+.0%} (+81%), memory {memory - 1:+.0%} (-43%)."
+
+
+def write_report(left):
+    found = {each.name: each.version for each in metadata.distributions()}
+    names = "torch", "triton", "accelerate", "deepspeed", "transformers", "eole"
+    versions = ", ".join(f"{name} {found.get(name, 'missing')}" for name in names)
+    title = torch.cuda.get_device_name() if CUDA else "A rehearsal on the CPU, which tells nothing of a GPU"
+    lines = [f"# {title}\n\nPython {platform.python_version()}, {versions}. {time.perf_counter() - BEGAN:.0f} s."]
+    lines += [f"\nNot reached: {'; '.join(left)}."] * bool(left)
+    lines += speed_tables()
+    lines += [f"\n## {title}\n\n````\n{text.strip()}\n````" for title, text in sections.items()]
+    ARGUMENTS.report.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def main():
+    left = {title: measure for part in ARGUMENTS.parts or parts() for title, measure in parts()[part].items()}
+    failed = False
+    while left and time.perf_counter() < Limits.deadline:
+        print(title := next(iter(left)), file=sys.stderr, flush=True)
+        try:
+            if text := left.pop(title)():
+                sections[title] = text
+        except Skipped as reason:
+            sections["Skipped"] = f"{sections.get('Skipped', '')}{title}: {reason}\n"
+        except Failed as error:
+            sections[f"{title}: FAILED"], failed = str(error), failed or time.perf_counter() < Limits.deadline
+        write_report(left)
+    print(ARGUMENTS.report)
+    return failed
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts())}")
+    parser.add_argument("--data", type=lambda path: Path(path).absolute())
+    parser.add_argument("--report", type=Path, default="runs/gpu/report.md")
+    parser.add_argument("--work", type=lambda path: Path(path).absolute(), default="runs/gpu")
+    parser.add_argument("--minutes", type=float, default=8, help="by which it has ended")
+    ARGUMENTS = parser.parse_args()
+    if unknown := set(ARGUMENTS.parts) - parts().keys():
+        parser.error(f"no part is named {unknown.pop()}")
+    for folder in (ARGUMENTS.work, ARGUMENTS.report.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    Limits.deadline, Limits.may_install = BEGAN + 60 * ARGUMENTS.minutes - 10, False
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    os.environ |= {"HF_HUB_OFFLINE": "1", "TORCH_COMPILE_DISABLE": str(int(not CUDA))}
+    sys.exit(main())
