@@ -1,12 +1,13 @@
 """Writes that a crash cannot leave half done, and versioned JSON."""
 
+import fcntl
 import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from uuid import uuid4
 
 from seqloom.errors import NewerFormat, SeqloomError
@@ -40,6 +41,17 @@ def commit(scratch: Path, path: Path) -> None:
 def discard(path: Path) -> None:
     """Delete a folder so that it is never seen half deleted under its own name."""
     delete(path.replace(scratch_for(path)))
+
+
+def lock(file: IO[Any], wait: bool = False) -> bool:
+    """Whether this process now holds it. The system frees it when the file is closed, or the process ends."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        raise SeqloomError(f"cannot lock {file.name} ({error.strerror}): use a file system that has flock") from None
+    return True
 
 
 def sweep_partials(folder: Path) -> None:

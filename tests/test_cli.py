@@ -77,3 +77,10 @@ def test_bench_reports_its_figures_and_keeps_nothing(tmp_path, data):
     figures = json.loads(result.stdout)
     assert figures.keys() == {"tokens_per_s", "mfu", "peak_memory_mb"} and min(figures.values()) > 0
     assert not list(tmp_path.iterdir())
+
+
+def test_standard_input_is_not_overwritten(trained, tmp_path):
+    (path := tmp_path / "text").write_text("ten cats\n")
+    with path.open() as text:
+        result = subprocess.run([*SEQLOOM, "translate", trained, "-o", path], stdin=text, capture_output=True)
+    assert b"both the input and the output" in result.stderr and path.read_text() == "ten cats\n"

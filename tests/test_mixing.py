@@ -30,7 +30,7 @@ def setting(key, value):
     return f"data.{key}={yaml.safe_dump(value, default_flow_style=True, width=10**6).strip()}"
 
 
-def test_one_model_learns_two_targets_by_prefix(tmp_path, pairs, capsys):
+def test_one_model_learns_two_targets_by_prefix(tmp_path, pairs):
     tasks = {"zh": pairs[:40], "up": [(source, source.upper()) for source, _ in pairs[:40]]}
     corpora = {name: table(tmp_path / name, text, prefix=f"<2{name}>") for name, text in tasks.items()}
     settings = [setting("train", corpora), setting("valid", corpora), "model.dropout=0", "train.optimizer=muon"]
@@ -43,8 +43,9 @@ def test_one_model_learns_two_targets_by_prefix(tmp_path, pairs, capsys):
     assert cli("translate", out, "--prefix", "<2up>", stdin=f"{source}\n\n").stdout == f"{source.upper()}\n\n"
     parts = translator._encode([f"<2up> {'. '.join([source] * 20)}"])[0]
     assert len(parts) == 20 and all(translator.vocabulary.source.pieces(ids)[1] == "<2up>" for ids in parts)
-    translator.translate([source])
-    assert "Line 1: no prefix" in capsys.readouterr().err
+    for use in (translator.translate, lambda lines: translator.score(lines, lines)):
+        with pytest.raises(SeqloomError, match="line 3: no prefix, though every line in training had one of <2up>"):
+            use([f"<2up> {source}", "", source])
     with pytest.raises(SeqloomError, match="trained with <2up>, <2zh>, not with <2fr>"):
         translator.translate([source], prefix="<2fr>")
     for change, named in (("weight=2", "weights"), ("prefix=<other>", "prefixes")):

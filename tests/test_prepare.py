@@ -7,7 +7,7 @@ import subprocess
 from random import Random
 
 import pytest
-from support import SEQLOOM, cli, files, prepared, report_on, snapshot, texts_of, write_corpus
+from support import SEQLOOM, cli, files, metrics, prepared, report_on, snapshot, texts_of, train, write_corpus
 
 from seqloom import SeqloomError
 from seqloom.config import load_config
@@ -105,6 +105,16 @@ def test_sides_that_do_not_belong_together_are_named(tmp_path, pairs):
     from_1025 = warnings(a, [*b[:1024], "多", "出", *b[1024:-2]])
     assert "shifted against each other in about 1,024" in from_1025
     assert "line 1025, where source line n matches target line n+2" in from_1025
+
+
+def test_training_refuses_shifted_sides_unless_told(tmp_path, pairs):
+    shifted = [(pairs[line][0], pairs[line + 1][1]) for line in range(600)]
+    settings = *files("train", *write_corpus(tmp_path / "shifted", shifted)), "train.steps=1"
+    with pytest.raises(SeqloomError, match=r"source line n matches target line n-1\. Mend the files"):
+        train(tmp_path / "run", *settings)
+    assert not (tmp_path / "run").exists()
+    train(tmp_path / "run", *settings, "data.allow_shifted=true")
+    assert metrics(train(tmp_path / "run", *settings, "train.steps=2"))[-1]["step"] == 2
 
 
 def test_the_tokenizer_sees_every_part_of_sorted_and_small_corpora(tmp_path, pairs, monkeypatch):

@@ -128,8 +128,8 @@ def test_another_position_table_is_refused(stock, tmp_path):
 def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it went to the network"))
-    (tmp_path / "runs").mkdir()
-    for name in ("runs/en-dee", "en-dee", "./other/en-de"):
+    (tmp_path / "models").mkdir()
+    for name in ("runs/en-de", "models/en-dee", "en-dee", "./other/en-de"):
         with pytest.raises(SeqloomError, match="does not exist"):
             seqloom.load(name)
 

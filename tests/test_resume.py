@@ -5,6 +5,7 @@ import re
 import resource
 import shutil
 import signal
+import subprocess
 
 import pytest
 import torch
@@ -74,6 +75,16 @@ def test_a_stopped_process_resumes_exactly(tmp_path, corpus, number):
     assert metrics(out)[-1]["step"] < 60
     assert_same_run(train(out, *settings), train(tmp_path / "unbroken", *settings))
     assert not list(out.rglob("*.partial"))
+
+
+def test_where_locks_do_not_reach_the_earlier_of_two_processes_stops(tmp_path, corpus):
+    settings = *corpus, "train.steps=100000"
+    with start_training(tmp_path, *settings, until_step=1, stderr=subprocess.PIPE) as earlier:
+        (tmp_path / ".lock").unlink()  # so the next process locks another file, as on a machine of its own
+        with start_training(tmp_path, *settings, until_step=1) as later:
+            assert b"another process has begun" in earlier.communicate(timeout=120)[1] and earlier.returncode == 1
+            assert later.poll() is None
+            later.kill()
 
 
 def test_a_second_process_on_the_same_folder_is_refused(tmp_path, corpus):

@@ -1,4 +1,5 @@
 import shlex
+import shutil
 import signal
 import sys
 import time
@@ -123,6 +124,17 @@ def test_a_cancelled_job_saves_and_does_not_requeue(cluster, submit, corpus, tmp
     fields = cluster.wait(job)
     assert (fields["JobState"], fields["Restarts"]) == ("CANCELLED", "0")
     assert saved_steps(tmp_path) == [metrics(tmp_path)[-1]["step"]], log_of(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_job_requeues_while_slurm_is_still_delivering_its_signal(cluster, submit, corpus, tmp_path):
+    """That state lasts for a moment, so here the real `squeue` is made to show it for longer."""
+    (squeue := tmp_path / "squeue").write_text(f'#!/bin/sh\n{shutil.which("squeue")} "$@" | sed s/RUNNING/SIGNALING/')
+    squeue.chmod(0o755)
+    job = submit(*train_arguments(out := tmp_path / "run", *corpus, *ENDLESS), f"--setup=PATH={tmp_path}:$PATH")
+    wait_for_progress(out)
+    cluster.run("scancel", "--signal=USR1", job)
+    assert cluster.wait(job, restarts=1)["JobState"] == "RUNNING", log_of(out)
 
 
 @pytest.mark.slow

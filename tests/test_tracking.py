@@ -4,8 +4,10 @@ import json
 import os
 import shutil
 import struct
+import subprocess
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -84,7 +86,7 @@ def test_a_resumed_run_is_one_offline_run_with_its_rows_samples_and_weights(tmp_
     assert (config["train"]["steps"], config["slurm_job_id"], config["versions"]["torch"]) == (
         4,
         "77",
-        torch.__version__,
+        version("torch"),
     )
 
     assert scalars(out) == metrics(out) and [row["_step"] for row in history(out)] == [0, 1, 2, 3]
@@ -210,3 +212,13 @@ def test_a_signal_to_every_process_keeps_the_rows_and_prints_no_traceback(corpus
     text = (tmp_path / "log").read_text()
     assert "Saved and stopped" in text and "Traceback" not in text
     assert [row["step"] for row in history(out)[:5]] == [1, 2, 3, 4, 5]
+
+
+def test_no_key_from_a_git_remote_or_a_proxy_reaches_the_run(tmp_path, corpus, monkeypatch):
+    """The client itself takes out only a remote's password, and a token may stand as its user."""
+    monkeypatch.chdir(tmp_path)
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    subprocess.run(["git", "remote", "add", "origin", "https://s3cr3t:x-oauth-basic@127.0.0.1/a.git"], check=True)
+    train_with(tmp_path, *corpus, "wandb.mode=offline", HTTPS_PROXY=f"http://me:s3cr3t@127.0.0.1:{free_port()}")
+    assert logged(tmp_path / "run", "run")
+    assert [path for path in (tmp_path / "run").rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()] == []

@@ -19,9 +19,9 @@ class Section(BaseModel):
 
 
 def is_hub_name(name: object) -> bool:
-    """OWNER/NAME, with @REVISION or not. Under a folder that is here it is a path, so a slip stays on this machine."""
+    """OWNER/NAME, with @REVISION or not. Under `runs` or a folder that is here it is a path, so a slip stays here."""
     found = isinstance(name, str) and re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*(@\S+)?", name)
-    return bool(found and not Path(found[1]).exists())
+    return bool(found and found[1] != "runs" and not Path(found[1]).exists())
 
 
 def model_name(name: str) -> str:

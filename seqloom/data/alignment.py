@@ -20,6 +20,12 @@ _LEAST_QUESTIONS = 8
 _LEAST_SPREAD = 0.15  # of log lengths. In a corpus sorted by length, a stretch has none
 _CLEAR, _MARGIN, _NONE = 0.35, 0.3, 0.15  # correlations
 _WORRYING_SHARE = {"identical": 0.2, "shifted": 0.0, "unrelated": 0.1}
+_RUINOUS_SHARE = 0.2
+_FINDINGS = {
+    "identical": "the sides are identical in {:,} of {:,} pairs",
+    "shifted": "the sides look shifted against each other in about {:,} of {:,} pairs",
+    "unrelated": "the sides look unrelated, or shifted by many lines, in about {:,} of {:,} pairs",
+}
 
 
 @dataclass
@@ -50,16 +56,18 @@ class Alignment:
                 self._note(kind, len(found) * size, f"first near {shard}, line {chunk.lines[found[0] * size]}{how}")
 
     def warnings(self) -> list[str]:
-        findings = {
-            "identical": "the sides are identical in {:,} of {:,} pairs",
-            "shifted": "the sides look shifted against each other in about {:,} of {:,} pairs",
-            "unrelated": "the sides look unrelated, or shifted by many lines, in about {:,} of {:,} pairs",
-        }
-        return [
-            f"{findings[kind].format(count, self.pairs)}; {self.first[kind]}"
-            for kind, count in self.counts.items()
-            if count > _WORRYING_SHARE[kind] * self.pairs
-        ]
+        return [self._warning(kind) for kind, share in _WORRYING_SHARE.items() if self._exceeds(kind, share)]
+
+    @property
+    def badly_shifted(self) -> str | None:
+        """The warning, if so much is affected that a model would be spoiled."""
+        return self._warning("shifted") if self._exceeds("shifted", _RUINOUS_SHARE) else None
+
+    def _exceeds(self, kind: str, share: float) -> bool:
+        return self.counts[kind] > share * self.pairs
+
+    def _warning(self, kind: str) -> str:
+        return f"{_FINDINGS[kind].format(self.counts[kind], self.pairs)}; {self.first[kind]}"
 
     def _note(self, kind: str, count: int, where: str) -> None:
         self.counts[kind] += count

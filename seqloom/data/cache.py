@@ -1,13 +1,12 @@
 """The cache's entries: folders named by what they were made from, which runs can share."""
 
-import fcntl
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from seqloom.console import say
-from seqloom.files import sweep_partials
+from seqloom.files import lock, sweep_partials
 
 _VERSION = 2  # raise it when the same text and settings would be prepared differently
 
@@ -24,11 +23,9 @@ def making(last_file: Path) -> Iterator[bool]:
         return
     folder = last_file.parent
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+    with (folder / ".lock").open("a") as file:
+        if not lock(file):
             say(f"Waiting for another process to finish {folder}")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock(file, wait=True)
         sweep_partials(folder)
         yield not last_file.exists()

@@ -1,6 +1,5 @@
 """Text to ids, a chunk at a time, with the filters. No pair is cut, and each that is dropped has a reason."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from seqloom.batch import Ints
 from seqloom.data.pairs import Pairs
 from seqloom.data.reader import SIDES, Reader
+from seqloom.data.tokenizer import usable_cores
 from seqloom.data.vocabulary import Vocabulary
 from seqloom.errors import SeqloomError
 
@@ -93,7 +93,7 @@ def check_losses(corpus: str, kept: int, dropped: Mapping[str, int], examples: M
 
 def on_all_cores(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
     """`map`, in order and a bounded way ahead. Arrow and SentencePiece work without the GIL."""
-    workers = min(os.cpu_count() or 1, _MOST_CHUNKS_AT_ONCE)
+    workers = min(usable_cores(), _MOST_CHUNKS_AT_ONCE)
     with ThreadPoolExecutor(workers, thread_name_prefix="encode") as pool:
         running: deque[Future[U]] = deque()
         for item in items:

@@ -77,6 +77,11 @@ class Survey:
                 }
                 write_json(self.folder / "survey.json", fields | {"found": [asdict(each) for each in self.found]})
 
+    def check_alignment(self) -> None:
+        for corpus, found in zip(self.corpora, self.found, strict=True):
+            if warning := found.alignment.badly_shifted:
+                raise SeqloomError(f"{corpus.key}: {warning}. Mend the files, or set data.allow_shifted=true")
+
     def check_unchanged(self) -> None:
         if _stamps(self.corpora) != self.stamps:
             raise SeqloomError("data.train: a file changed while it was being read; start again")

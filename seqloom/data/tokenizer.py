@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -183,8 +184,13 @@ class ListedTokenizer(Tokenizer):
         return ListedTokenizer(super().with_symbols(symbols).proto, [*self.listed, *new])
 
 
+def usable_cores() -> int:
+    """SLURM may give a job 4 of a node's 256."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def _threads_for(lines: Sequence[str]) -> int:
-    return min(os.cpu_count() or 1, len(lines) // 64 + 1)
+    return min(usable_cores(), len(lines) // 64 + 1)
 
 
 def _count_words(lines: Iterable[str]) -> dict[str, int]:

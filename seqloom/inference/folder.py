@@ -47,8 +47,7 @@ class StoredModel:
         return cls(folder, *model, vocabulary, seen, fields.get("columns", {}))
 
     def weight(self, name: str) -> Tensor:
-        with safe_open(self.folder / WEIGHTS, "pt") as file:
-            return file.get_tensor(name)
+        return read_weight(self.folder, name)
 
     def load(self, kind: type[Predictor[Any]]) -> Predictor[Any]:
         with reading(self.folder / WEIGHTS, SafetensorError, RuntimeError):
@@ -56,6 +55,11 @@ class StoredModel:
                 lambda: kind.build(self.config, self.vocabulary, self.max_length), load_file(self.folder / WEIGHTS)
             )
         return kind(model.eval(), self.vocabulary, self.seen, self.columns)
+
+
+def read_weight(folder: Path, name: str) -> Tensor:
+    with safe_open(folder / WEIGHTS, "pt") as file:
+        return file.get_tensor(name)
 
 
 def with_weights(build: Callable[[], Any], weights: Mapping[str, Tensor]) -> Any:

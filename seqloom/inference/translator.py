@@ -99,20 +99,17 @@ class Translator(Predictor[Transformer]):
 
     def stream(self, chunks: Iterable[Sequence[str]], options: SearchConfig) -> Iterator[list[list[Translation]]]:
         """Translate a chunk at a time, and name at the end the lines that needed special care."""
-        prefixes, longest, done = self.vocabulary.prefixes, self.seen.longest_source, 0
+        longest, done = self.seen.longest_source, 0
         split = _Note(f"longer than any line in training ({longest} tokens), so split and translated in parts")
-        unmarked = _Note(f"no prefix, though every line in training had one of {', '.join(prefixes)}")
+        unmarked = self._unmarked_note()
         unfinished = _Note("the translation reached its length limit, and may be cut short")
         for chunk in chunks:
-            lines = self._with_prefix(chunk, options)
+            lines = self._with_prefix(chunk, options, done, unmarked)
             with keeping_freed_memory():
                 found = self.search(lines, options, done)
-            for line, (best, *_) in zip(lines, found, strict=True):
+            for best, *_ in found:
                 done += 1
                 split.add(done, best.parts > 1)
-                unmarked.add(
-                    done, bool(line and not options.prefix) and self.vocabulary.split_prefix(line)[0] not in prefixes
-                )
                 unfinished.add(done, best.unfinished)
             yield found
         for note in (split, unmarked, unfinished):
@@ -124,8 +121,9 @@ class Translator(Predictor[Transformer]):
         learned = [model.max_length for model in self._models if model.config.positions == "learned"]
         limit, done = min(learned, default=_MOST_SCORED_TOKENS), 0
         too_long = _Note(f"a side has over {limit} tokens, so the score is -inf")
+        unmarked = self._unmarked_note()
         for chunk in chunks:
-            lines = self._with_prefix([source for source, _ in chunk], options)
+            lines = self._with_prefix([source for source, _ in chunk], options, done, unmarked)
             sources = self.vocabulary.source.encode([prefixed(*self.vocabulary.split_prefix(line)) for line in lines])
             targets = self.vocabulary.target.encode([target.strip() for _, target in chunk])
             sizes = [max(len(source), len(target)) for source, target in zip(sources, targets, strict=True)]
@@ -139,6 +137,7 @@ class Translator(Predictor[Transformer]):
                 too_long.add(done := done + 1, size > limit)
             yield scores
         too_long.say()
+        unmarked.say()
 
     def search(self, lines: Sequence[str], options: SearchConfig, before: int = 0) -> list[list[Translation]]:
         """A sample depends on the seed and on the line's number, for which `before` lines count."""
@@ -164,11 +163,21 @@ class Translator(Predictor[Transformer]):
     def _models(self) -> list[Transformer]:
         return [self.model, *self.partners]
 
-    def _with_prefix(self, lines: Sequence[str], options: SearchConfig) -> list[str]:
+    def _unmarked_note(self) -> "_Note":
+        return _Note(f"no prefix, though every line in training had one of {', '.join(self.vocabulary.prefixes)}")
+
+    def _with_prefix(self, lines: Sequence[str], options: SearchConfig, before: int, unmarked: "_Note") -> list[str]:
+        """Without its prefix, a line would come out in any of the model's languages."""
         if options.prefix and options.prefix not in self.vocabulary.prefixes and not self.any_prefix:
             known = ", ".join(filter(None, self.vocabulary.prefixes))
             raise SeqloomError(f"prefix: the model was trained with {known or 'none'}, not with {options.prefix}")
-        return [prefixed(options.prefix, line.strip()) for line in lines]
+        lines = [line.strip() for line in lines]
+        for number, line in enumerate(() if options.prefix else lines, before + 1):
+            lacks = bool(line) and self.vocabulary.split_prefix(line)[0] not in self.vocabulary.prefixes
+            if lacks and not self.any_prefix:
+                raise SeqloomError(f"line {number}: {unmarked.what}. Begin it with one, or set --prefix")
+            unmarked.add(number, lacks)
+        return [prefixed(options.prefix, line) for line in lines]
 
     def _encode(self, lines: list[str]) -> list[list[list[int]]]:
         """Each line as the parts to translate: none for a blank, and several for an over-long one."""

@@ -15,8 +15,9 @@ from seqloom.inference.predictor import CHUNK_LINES, chunked
 _PAUSE_SECONDS = 0.1
 
 
-def standard_input() -> Iterator[list[str]]:
+def standard_input(output: Path | None) -> Iterator[list[str]]:
     """Chunks that end where the input pauses, so that a person or a program gets an answer to each line."""
+    _check_apart([Path("/dev/stdin")], output)
     waiting: list[str] = []
     for lines in line_blocks(decode(sys.stdin.buffer, "standard input"), "standard input"):
         waiting += lines
@@ -28,9 +29,13 @@ def standard_input() -> Iterator[list[str]]:
 
 def count_ahead(lines: Iterable[object], inputs: list[Path], output: Path | None) -> int | None:
     """Reads files through once, so that a bad line is found before any work is done. A pipe cannot be."""
+    _check_apart(inputs, output)
+    return None if any(path.exists() and not path.is_file() for path in inputs) else sum(1 for _ in lines)
+
+
+def _check_apart(inputs: list[Path], output: Path | None) -> None:
     if output and output.is_file() and any(map(output.samefile, inputs)):
         raise SeqloomError(f"{output} is both the input and the output")
-    return None if any(path.exists() and not path.is_file() for path in inputs) else sum(1 for _ in lines)
 
 
 def write_answers(what: str, chunks: Iterator[list[str]], total: int | None, output: Path | None) -> None:

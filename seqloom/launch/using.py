@@ -65,7 +65,7 @@ def translate(
 
     total = count_ahead(read_lines(source), [source], output) if source else None
     chunks = seqloom.load(models, device, "translate").stream(
-        chunked(read_lines(source)) if source else standard_input(), search
+        chunked(read_lines(source)) if source else standard_input(output), search
     )
     numbers = count(1)
 
@@ -127,7 +127,7 @@ def predict(
 
     predictor = seqloom.load(models, device)
     total = count_ahead(predictor.inputs_in(source), [source], output) if source else None
-    inputs, again = tee(chunked(predictor.inputs_in(source)) if source else standard_input())
+    inputs, again = tee(chunked(predictor.inputs_in(source)) if source else standard_input(output))
     chunks = (list(map(as_line, next(again), answers)) for answers in predictor.stream_answers(inputs, search))
     write_answers("Predicting", chunks, total, output)
 

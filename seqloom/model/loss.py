@@ -58,17 +58,8 @@ class _ChunkedLoss(torch.autograd.Function):
         learn: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         narrow_weight, wide, classes = weight[first:].to(states.dtype), weight.dtype, len(weight) - first
-        # Smoothing needs only the mean logit, which is the logit of the mean embedding.
-        all_states, mean_embedding = real @ states.to(wide), weight[first:].mean(0)
-        loss = -smoothing * all_states @ mean_embedding
-        grad_states, grad_weight, grad_bias = torch.outer(real, -smoothing * mean_embedding), None, None
-        if learn and ctx.needs_input_grad[1]:
-            grad_weight = (-smoothing / classes * all_states).repeat(len(weight), 1)
-            grad_weight[:first] = 0
-        if bias is not None:
-            loss -= smoothing * real.sum() * bias[first:].mean()
-            grad_bias = (-smoothing / classes * real.sum()).repeat(len(bias))
-            grad_bias[:first] = 0
+        wanted = learn and ctx.needs_input_grad[1]
+        loss, grad_states, grad_weight, grad_bias = _smoothing(states, weight, bias, real, smoothing, first, wanted)
         log_probs, hits = real.clone(), real.clone()
         rows = _chunk_rows(states, classes)
         buffer = states.new_empty(min(rows, len(states)), classes)
@@ -103,6 +94,22 @@ class _ChunkedLoss(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         return *(None if each is None else each.mul_(grad) for each in ctx.saved_tensors), *[None] * 5
+
+
+def _smoothing(
+    states: Tensor, weight: Tensor, bias: Tensor | None, real: Tensor, smoothing: float, first: int, of_weight: bool
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Its part of the loss, and of the gradients. It needs only the mean logit, which is that of the mean embedding."""
+    all_states, mean_embedding, classes = real @ states.to(weight.dtype), weight[first:].mean(0), len(weight) - first
+    loss, grad_weight, grad_bias = -smoothing * all_states @ mean_embedding, None, None
+    if of_weight:
+        grad_weight = (-smoothing / classes * all_states).repeat(len(weight), 1)
+        grad_weight[:first] = 0
+    if bias is not None:
+        loss -= smoothing * real.sum() * bias[first:].mean()
+        grad_bias = (-smoothing / classes * real.sum()).repeat(len(bias))
+        grad_bias[:first] = 0
+    return loss, torch.outer(real, -smoothing * mean_embedding), grad_weight, grad_bias
 
 
 def _add_in_parts(total: Tensor, more: Tensor) -> None:

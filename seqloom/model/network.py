@@ -55,12 +55,12 @@ class Stack(nn.Module):
         """From each sentence to itself, or to the one beside it in `others`."""
         return within_sentences(
             queries,
-            others or queries,
+            queries if others is None else others,
             heads=self.config.heads,
             head_dim=self.config.head_dim,
-            causal=self.causal and not others,
+            causal=self.causal and others is None,
             dropout=self.attention_dropout.p if self.training else 0.0,
-            relative=None if others else self.positions.relative,
+            relative=self.positions.relative if others is None else None,
         )
 
 

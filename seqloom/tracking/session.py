@@ -96,6 +96,7 @@ def start(config: RunConfig, run_id: str, facts: dict[str, Any]) -> Any:
             settings=wandb.Settings(
                 silent=True,
                 console="off",
+                git_remote="",  # its address may hold a token, which the client would send
                 init_timeout=_CONNECT_SECONDS,
                 finish_timeout=FINISH_SECONDS,
                 **WANDB_SETTINGS,

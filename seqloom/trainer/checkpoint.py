@@ -17,7 +17,7 @@ from seqloom.config import RunConfig, stored_config
 from seqloom.console import say
 from seqloom.errors import SeqloomError
 from seqloom.files import commit, delete, read_json, reading, scratch_for, write_json
-from seqloom.inference.folder import WEIGHTS, save_model, save_tensors
+from seqloom.inference.folder import save_model, save_tensors
 from seqloom.inference.predictor import Predictor
 from seqloom.trainer.engine import Engine
 from seqloom.trainer.engine.ranks import Channel
@@ -58,10 +58,6 @@ class Checkpoint:
             path = self.folder / name
             if not path.is_file() or _sha256(path) != digest:
                 raise SeqloomError(f"{path} is damaged or missing")
-
-    def weight(self, name: str) -> Tensor:
-        with safe_open(self.folder / WEIGHTS, "pt") as file:
-            return file.get_tensor(name)
 
     def restore_optimizer(self, engine: Engine) -> None:
         """Each rank reads just the stretches that overlap its shards, however the saving ranks cut them."""

@@ -20,6 +20,7 @@ _FREE_ON_RESUME = (
     "train.patience",
     "train.average",
     "data.cache",
+    "data.allow_shifted",
     *_PATHS,
 )
 

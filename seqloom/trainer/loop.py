@@ -174,6 +174,7 @@ class Trainer:
         best, to_average = selection.best_step, selection.averaged_steps(step + (not last))
 
         def once_whole() -> None:
+            folder.check_owner()
             if best in (None, step):
                 folder.publish(step)
             folder.prune({best, *to_average}, self.config.train.cooldown_start)

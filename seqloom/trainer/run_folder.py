@@ -1,6 +1,5 @@
 """The `out` folder: who may write to it, what it records, and which checkpoints it keeps."""
 
-import fcntl
 import filecmp
 import json
 import re
@@ -12,11 +11,12 @@ from itertools import takewhile
 from math import isfinite
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from seqloom.config import HardwareConfig, RunConfig, dump_config
 from seqloom.console import say
 from seqloom.errors import NewerFormat, SeqloomError
-from seqloom.files import atomically, discard, read_json, sweep_partials, write_json, write_text
+from seqloom.files import atomically, discard, lock, read_json, sweep_partials, write_json, write_text
 from seqloom.inference.folder import FILES, WEIGHTS
 from seqloom.trainer.checkpoint import BEST_WEIGHTS, Checkpoint
 
@@ -28,18 +28,20 @@ class RunFolder:
         self.config, self.out = config, config.out
         self.checkpoints, self.model = self.out / "checkpoints", self.out / "model"
         self.metrics, self.resolved = self.out / "metrics.jsonl", self.out / "config.yaml"
-        self._record = self.out / "run.json"
+        self._record, self._owner = self.out / "run.json", uuid4().hex
 
     def lock(self, until: ExitStack) -> None:
-        """The system frees the lock when its process ends, however it ends."""
         taken = [path.name for path in (self.resolved, self.metrics, self.checkpoints, self.model) if path.exists()]
         if taken and not self._record.exists():
             raise SeqloomError(f"{self.out} is not a run folder, but holds {', '.join(taken)}: set another `out`")
         self.out.mkdir(parents=True, exist_ok=True)
-        try:
-            fcntl.flock(until.enter_context((self.out / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SeqloomError(f"another process is training in {self.out}") from None
+        if not lock(until.enter_context((self.out / ".lock").open("a"))):
+            raise SeqloomError(f"another process is training in {self.out}")
+
+    def check_owner(self) -> None:
+        """Some mounts keep locks within a machine. There the newest start wins, and an earlier one must stop."""
+        if read_json(self._record).get("owner") != self._owner:
+            raise SeqloomError(f"another process has begun to train in {self.out}, so this one stops")
 
     def recorded(self) -> dict[str, Any] | None:
         """What `record` wrote, unless that run left no results to protect."""
@@ -53,11 +55,12 @@ class RunFolder:
     def record(self, config: RunConfig, hardware: HardwareConfig, **facts: Any) -> None:
         # config.yaml is for people, who may edit it; a restart is compared with run.json.
         resolved = config.model_copy(update={"hardware": hardware})
-        write_json(self._record, facts | {"config": resolved.as_dict()})
+        write_json(self._record, facts | {"owner": self._owner, "config": resolved.as_dict()})
         write_text(self.resolved, dump_config(resolved))
 
     def record_plan(self, config: RunConfig, hardware: HardwareConfig) -> None:
         """`config` has the steps that a time budget came to."""
+        self.check_owner()
         facts = read_json(self._record)
         self.record(config, hardware, **{name: facts[name] for name in facts if name != "config"})
         say(f"train.minutes comes to {config.train.steps:,} updates, with a warm-up of {config.train.warmup:,}")
@@ -114,6 +117,7 @@ class RunFolder:
             file.truncate(sum(map(len, rows)))
 
     def append_metrics(self, row: dict[str, float]) -> None:
+        self.check_owner()
         with self.metrics.open("a") as file:  # JSON has no NaN
             file.write(json.dumps({key: value if isfinite(value) else None for key, value in row.items()}) + "\n")
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from seqloom.config import TrainConfig
+from seqloom.inference.folder import read_weight
 from seqloom.trainer.checkpoint import Checkpoint
 
 
@@ -43,6 +44,6 @@ class Selection:
 def averaged(weights: dict[str, Tensor], checkpoints: Sequence[Checkpoint]) -> dict[str, Tensor]:
     for name, value in weights.items():
         for checkpoint in checkpoints:
-            value += checkpoint.weight(name).to(value.device)
+            value += read_weight(checkpoint.folder, name).to(value.device)
         value /= len(checkpoints) + 1
     return weights

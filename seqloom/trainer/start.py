@@ -82,6 +82,8 @@ class Starter:
     def start(self, hardware: Hardware, ranks: Ranks, until: ExitStack) -> Start:
         folder, config = self.folder, self.folder.config
         corpora = survey(config.data, config.cache, find_task(config.task).reader(config.model))
+        if not (config.data.allow_shifted or folder.has_saved):
+            corpora.check_alignment()
         folder.lock(until)
         record = folder.recorded()
         digests = corpora.digests | self._file_digests(record)

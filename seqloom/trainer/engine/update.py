@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqloom.allocator import keep_freed_memory
+from seqloom.allocator import keep_freed_memory, keeping_freed_memory
 from seqloom.batch import fix_shape, round_tokens
 from seqloom.config import ModelConfig, RunConfig
 from seqloom.data.loader import Update, load_updates, prefetch
@@ -79,6 +79,7 @@ class Engine:
         self._new_model = partial(build, config.model, _seed(config.seed))
         if hardware.settings.deterministic:
             use_repeatable_kernels(until_done)
+        until_done.enter_context(keeping_freed_memory())  # which ends with glibc's usual settings
         keep_freed_memory(False)  # what building needs is not needed again
         self.forward_clock, self._rehearsing = Stopwatch(ranks.device), False
         self.strategy: Strategy
