@@ -155,9 +155,8 @@ def speed_tables():
     for name, found in measured.items():
         yield f"\n## {name}\n\n| System | Target tokens/s | Peak MB | Seconds |\n|---|---|---|---|"
         yield from ("| {} | {:,.0f} | {:,.0f} | {:.0f} |".format(system, *row) for system, row in found.items())
-        mine, peers = (
-            [(found[each], each) for each in some if each in found] for some in (OURS.keys() - {"fp32"}, PEERS)
-        )
+        ranked = [(row, system) for system, row in found.items() if system != "fp32"]
+        mine, peers = ([each for each in ranked if each[1] in some] for some in (OURS, PEERS))
         if mine and peers:
             ((speed, memory, _), mode), ((theirs, held, _), peer) = max(mine), max(peers)
             yield f"\n{mode} over {peer}: {speed / theirs:.2f}x, and {memory / held:.2f}x its memory."

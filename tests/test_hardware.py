@@ -91,3 +91,8 @@ def test_auto_precision_is_timed_once_for_a_run_on_its_processor(tmp_path, corpu
     assert [precision(True, 1), precision(False, 2)] == ["bf16", "bf16"]
     monkeypatch.setattr(hardware, "_processor", lambda _: "another")
     assert precision(False, 3) == "fp32"
+
+
+def test_graphs_are_refused_without_a_gpu(tmp_path):
+    with pytest.raises(SeqloomError, match=r"hardware\.cuda_graphs needs a GPU"):
+        train(tmp_path, "hardware.cuda_graphs=true")

@@ -9,10 +9,11 @@ import pytest
 from support import prepared, texts_of, write_corpus
 
 from seqloom import SeqloomError
-from seqloom.batch import PAD
+from seqloom.batch import PAD, fix_shape
 from seqloom.data import plan, stream
 from seqloom.data.loader import load_updates, prefetch
-from seqloom.data.plan import Position
+from seqloom.data.pairs import Pairs
+from seqloom.data.plan import Position, Window
 from seqloom.data.sources.synthetic import chinese, english
 
 
@@ -190,3 +191,19 @@ def test_prefetching_keeps_the_order_and_passes_errors_on():
 )
 def test_the_synthetic_corpus_spells_numbers_rightly(number, words, characters):
     assert (english(number), chinese(number)) == (words, characters)
+
+
+@pytest.mark.parametrize(("batch_tokens", "ranks"), [(25_000, 1), (25_000, 8), (4096, 1)])
+def test_fixed_shapes_are_few_and_full(batch_tokens, ranks):
+    """On sentences as long as those of the news."""
+    random = np.random.default_rng(0)
+    lengths = (random.gamma(3, 9, (30_000, 1)) * random.normal(1, 0.12, (30_000, 2))).clip(2, 256).astype(int)
+    pairs = Pairs.of(np.full(lengths.sum(), 5), lengths)
+    windows = (Window.of(pairs, random.permutation(len(pairs)), 0) for _ in range(20))
+    options = {"batch_tokens": batch_tokens, "micro_tokens": 10**6, "share": ranks - 1, "shares": ranks}
+    updates = islice(load_updates(windows, fill=fix_shape, **options), 300)
+    batches = [batch for update in updates for batch in update.batches.values()]
+    sides = [side for batch in batches for side in (batch.source, batch.target)]
+    assert sum(int(side.ids.count_nonzero()) for side in sides) > 0.97 * sum(len(side.ids) for side in sides)
+    assert all(0 < side.lengths.min() <= side.lengths.max() <= side.bound == 256 for side in sides)
+    assert len({tuple(map(len, batch.tensors)) for batch in batches}) <= 30
