@@ -218,6 +218,7 @@ class Translator(Predictor[Transformer]):
         )
 
     @torch.inference_mode()
+    @keeping_freed_memory()
     def _log_probs(self, batch: Batch) -> list[float]:
         tokens = mean_probability([model(batch.to(self.device)).log_probs for model in self._models])
         return np.add.reduceat(tokens.cpu().double().numpy(), batch.target.offsets[:-1].numpy()).tolist()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from seqloom.batch import PAD
+from seqloom.model.linear import linear
 
 # Logits in one chunk: they should stay in the CPU's cache, or keep a GPU busy.
 _CPU_CHUNK, _GPU_CHUNK = 2**23, 2**27
@@ -62,11 +63,11 @@ class _ChunkedLoss(torch.autograd.Function):
         loss, grad_states, grad_weight, grad_bias = _smoothing(states, weight, bias, real, smoothing, first, wanted)
         log_probs, hits = real.clone(), real.clone()
         rows = _chunk_rows(states, classes)
-        buffer = states.new_empty(min(rows, len(states)), classes)
+        buffer = states.new_empty(min(rows, len(states)) if learn else 0, classes)  # of a chunk's logits
         for start in range(0, len(states), rows):
             chunk = slice(start, start + rows)
             x, counted = states[chunk], real[chunk]
-            logits = torch.mm(x, narrow_weight.T, out=buffer[: len(x)])  # [rows, classes]
+            logits = torch.mm(x, narrow_weight.T, out=buffer[: len(x)]) if learn else linear(x, narrow_weight)
             if bias is not None:
                 logits += bias[first:].to(x.dtype)
             label = torch.arange(len(x), device=x.device), labels[chunk]  # `scatter_` would copy 16-bit logits
