@@ -145,5 +145,14 @@ def adopt_launcher() -> None:
             torch.set_num_threads(threads)
 
 
+def choose_card(cards: int, processes: int) -> None:
+    """Accelerate's DDP and DeepSpeed both take LOCAL_RANK for the index of this process's GPU."""
+    if cards == 1 and "SLURM_PROCID" in os.environ:  # SLURM has bound each task to a card, which it sees as the first
+        if "LOCAL_RANK" in os.environ:
+            os.environ["LOCAL_RANK"] = "0"
+    elif processes > cards:
+        raise SeqloomError(f"the launcher started {processes} processes here, for {cards} GPUs")
+
+
 def _launched_with(backend: str) -> bool:
     return os.environ.get(f"ACCELERATE_USE_{backend}", "").lower() == "true"

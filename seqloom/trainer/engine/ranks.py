@@ -15,7 +15,7 @@ from accelerate.utils import patch_environment
 from torch import Tensor
 
 from seqloom.errors import LostContact, SeqloomError
-from seqloom.trainer.engine.launcher import adopt_launcher
+from seqloom.trainer.engine.launcher import adopt_launcher, choose_card
 
 T = TypeVar("T")
 
@@ -57,10 +57,8 @@ class Ranks(Channel):
         adopt_launcher()
         cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
         self.on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        # With one GPU visible to each, SLURM has bound the tasks to a card apiece.
-        bound = torch.cuda.device_count() == 1 and "SLURM_PROCID" in os.environ
-        if not (cpu or bound) and self.on_this_machine > (cards := torch.cuda.device_count()):
-            raise SeqloomError(f"the launcher started {self.on_this_machine} processes here, for {cards} GPUs")
+        if not cpu:
+            choose_card(torch.cuda.device_count(), self.on_this_machine)
         # Without cpu=True, ranks on a machine with no GPU would each train alone.
         with patch_environment(ACCELERATE_USE_DEEPSPEED="false"):  # the strategy is chosen later
             state = PartialState(cpu, timeout=timedelta(minutes=max(30, 2 * hang_minutes)))
