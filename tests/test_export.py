@@ -152,6 +152,20 @@ def test_the_cards_code_translates_as_we_do(trained, pairs, tmp_path, options):
     assert same >= 38 and str(trained) not in (tmp_path / "out/README.md").read_text()
 
 
+def test_int8_weights_leave_room_for_any_cpus_sums(translator_with, tmp_path, monkeypatch):
+    ours, saved = translator_with(), {}
+    monkeypatch.setattr(ctranslate2.specs.TransformerSpec, "save", lambda spec, _: saved.update(spec.variables()))
+    to_ctranslate2.write(ours, tmp_path, "int8")
+    tables = {name: each.numpy() for name, each in saved.items() if f"{name}_scale" in saved}
+    assert len(tables) > 10 and all(abs(table).max() == 64 for table in tables.values())
+    name = "encoder/layer_0/ffn/linear_1/weight"
+    steps = (
+        ours.model.encoder.layers[0].feed_forward.down.weight.numpy(force=True)
+        * saved[f"{name}_scale"].numpy()[:, None]
+    )
+    assert abs(steps - tables[name]).max() <= 0.5
+
+
 def test_an_export_that_computes_otherwise_is_not_handed_over(translator_with, tmp_path, monkeypatch):
     monkeypatch.setitem(to_ctranslate2._ACTIVATIONS, "relu", "GELU")
     with pytest.raises(SeqloomError, match="differs from seqloom"):

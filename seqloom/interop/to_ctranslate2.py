@@ -30,6 +30,7 @@ pieces = {CUT}
 results = ctranslate2.Translator(folder).translate_batch(pieces, beam_size=5)
 translations = [target.decode(result.hypotheses[0]).replace("▁", " ") for result in results]"""
 
+_LARGEST_INT8_WEIGHT = 64  # 2 * 64 * 255 fits in 16 bits
 _ACTIVATIONS = {
     "relu": "RELU",
     "gelu": "GELU",
@@ -85,7 +86,10 @@ def write(translator: Translator, folder: Path, precision: str) -> None:
     spec.config.bos_token = spec.config.decoder_start_token = start
     spec.config.add_source_eos, spec.config.layer_norm_epsilon = True, 1e-6 if config.norm_type == "rms" else 1e-5
     spec.validate()
-    spec.optimize(precision)
+    if precision == "int8":
+        _quantize(spec)
+    else:
+        spec.optimize(precision)
     spec.save(str(folder))
     for name, content in vocabulary.files.items():
         if not name.endswith(PIECES):
@@ -99,6 +103,18 @@ def log_probs(folder: Path, sources: list[list[str]], targets: list[list[str]]) 
     ctranslate2.set_log_level(40)
     plain = ([pieces[:-1] for pieces in side] for side in (sources, targets))
     return [each.log_probs for each in ctranslate2.Translator(str(folder)).score_batch(*plain)]
+
+
+def _quantize(spec: Any) -> None:
+    """Its own weights go up to 127. A CPU without VNNI adds their products in pairs, in 16 bits, which overflow."""
+    exact = {name: value.numpy().copy() for name, value in spec.variables().items()}
+    spec.optimize("int8")
+    stored = spec.variables()
+    for name, weight in exact.items():
+        if f"{name}_scale" in stored:
+            scale = stored[f"{name}_scale"].numpy()
+            scale *= _LARGEST_INT8_WEIGHT / 127
+            stored[name].numpy()[:] = np.rint(weight * scale[:, None])
 
 
 def _fill_stack(spec: Any, stack: Stack, positions: int) -> None:
