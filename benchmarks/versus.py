@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from peers import eole, hugging_face, ours, texts
-from peers.common import BASE, CUDA, SMALL, Job, run, speed_of, spread
+from peers.common import BASE, CUDA, PRECISION, SMALL, Job, run, speed_of, spread
 
 import seqloom
 from seqloom.data.text import read_lines
@@ -59,7 +59,7 @@ def throughput(name, threads):
                 share = median(
                     json.loads(row)["speed/mfu"] for row in read_lines(scratch(name, ours) / "metrics.jsonl")
                 )
-    label = f"{name}, {threads} thread{'s' * (threads > 1)}"
+    label = f"{name}, {PRECISION}, {threads} thread{'s' * (threads > 1)}"
     keep(
         "Real target tokens per second", label, compared(speeds, "{:,.0f}", max) | {"Share of the peak": f"{share:.0%}"}
     )

@@ -14,12 +14,15 @@ from statistics import median
 
 import torch
 
-from seqloom.config import load_config
+from seqloom.config import ModelConfig, load_config
 from seqloom.data.prepare import prepare
 from seqloom.data.survey import survey
 from seqloom.data.text import read_lines
+from seqloom.trainer.engine.hardware import bf16_is_faster
 
 CUDA = torch.cuda.is_available()
+# For all systems alike. A processor without bf16 instructions is many times slower in it.
+PRECISION = "bf16" if bf16_is_faster(torch.device("cuda" if CUDA else "cpu"), ModelConfig()) else "fp32"
 # glibc would hand large blocks back at every step. seqloom sets this itself.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 DECODING_SCALE = 16 if CUDA else 1  # of each system's batch
@@ -71,7 +74,7 @@ class Corpus:
 
 @dataclass(frozen=True)
 class Job:
-    """A model with sinusoids, ReLU, biases and tied embeddings, trained with Adam in bf16.
+    """A model with sinusoids, ReLU, biases and tied embeddings, trained with Adam in `PRECISION`.
 
     Dropout is 0.1, inside the feed-forward block too, as Eole cannot leave that out. Norms come before the
     sublayers in Eole and seqloom, and after them in Marian, which is the same work.

@@ -8,7 +8,7 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from peers.common import ALLOCATOR, CUDA, python_for, run, write_lines
+from peers.common import ALLOCATOR, CUDA, PRECISION, python_for, run, write_lines
 from seqloom.batch import BOS, EOS, PAD, UNK
 from seqloom.data.text import read_lines
 from seqloom.model.positions import sinusoids
@@ -69,8 +69,8 @@ def train(job, folder, threads, tuned=True, seed=1, report_every=1, until=None, 
             "bucket_size": 30_000,
             "num_workers": 2 * CUDA,
             "gpu_ranks": [0] * CUDA,
-            "compute_dtype": "bf16",
-            "use_amp": True,
+            "compute_dtype": PRECISION,
+            "use_amp": PRECISION == "bf16",
             "self_attn_backend": "pytorch",
             "log_attention_entropy": False,
             "optim": "adam",

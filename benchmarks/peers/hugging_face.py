@@ -8,7 +8,7 @@ from threading import get_ident
 import numpy as np
 import torch
 
-from peers.common import ALLOCATOR, CUDA, DECODING_SCALE, python_for, run
+from peers.common import ALLOCATOR, CUDA, DECODING_SCALE, PRECISION, python_for, run
 from seqloom.batch import BOS, EOS, PAD
 
 NAME = "Seq2SeqTrainer"
@@ -24,7 +24,7 @@ def work(folder, worker, *arguments, threads, until=None, tuned=True):
 def train(folder, steps, threads, tuned=True, **job):
     """The run, and each report's second and real target tokens."""
     (path := folder / f"scratch-trainer-{get_ident()}" / "job.pt").parent.mkdir(parents=True, exist_ok=True)
-    torch.save({"bf16": True, "smoothing": 0.1} | job, path)
+    torch.save({"bf16": PRECISION == "bf16", "smoothing": 0.1} | job, path)
     result = work(folder, "trainer_worker.py", path, threads=threads, until=f"^update {steps} ", tuned=tuned)
     found = ((second, re.match(r"update \d+ (\d+)", line)) for second, line in result.lines)
     return result, [(second, int(each[1])) for second, each in found if each]

@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 
-from peers.common import DECODING_SCALE, run
+from peers.common import DECODING_SCALE, PRECISION, run
 
 NAME = "seqloom"
 TIMED_TRANSLATION = """
@@ -44,7 +44,8 @@ def timed(preset, folder, threads, overrides, steps, every=1):
 
 def updates(job, folder, threads, tuned, *more):
     """It is the same `tuned` or not."""
-    return timed("base", folder, threads, [*settings(job), "hardware.precision=bf16", *more], job.steps, job.every)
+    overrides = [*settings(job), f"hardware.precision={PRECISION}", *more]
+    return timed("base", folder, threads, overrides, job.steps, job.every)
 
 
 def train_to_decode(job, folder, threads, steps):
