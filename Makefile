@@ -13,7 +13,7 @@ demo: $(VENV)/.base
 	done
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow

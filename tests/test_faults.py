@@ -78,14 +78,14 @@ def test_a_rank_that_runs_out_of_memory_ends_the_job_with_its_error(tmp_path, en
 
 
 def test_a_run_that_stops_making_progress_dumps_its_stacks_and_exits(tmp_path, endless):
-    settings = *endless, "hardware.hang_minutes=0.1"
+    settings = *endless, "hardware.hang_minutes=0.3"  # the start must fit in it on a busy machine
     with start_training(tmp_path, *settings, until_step=2, command=torchrun(2), stderr=subprocess.PIPE) as launcher:
         waiting, stuck = workers(launcher)
         stuck.suspend()
         ended([waiting])
         stuck.kill()
         log = launcher.communicate(timeout=120)[1].decode()
-    assert launcher.returncode != 0 and "no progress for 0.1 minutes" in log and 'loop.py", line' in log
+    assert launcher.returncode != 0 and "no progress for 0.3 minutes" in log and 'loop.py", line' in log
 
 
 @pytest.mark.slow
