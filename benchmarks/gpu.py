@@ -103,7 +103,7 @@ def bench():
 
 def profile():
     settings = ["base", *ours.settings(job_of("base")), *FAST] if ARGUMENTS.data else on_random_tokens()
-    return run([sys.executable, Path(__file__).with_name("kernels.py"), *settings], THREADS).text(26)
+    return run([sys.executable, Path(__file__).with_name("by_kernel.py"), *settings], THREADS).text(26)
 
 
 def quality():

@@ -1,4 +1,4 @@
-"""Where an update's time goes, by kernel: python benchmarks/kernels.py CONFIG [key=value ...]"""
+"""Where an update's time goes, by kernel: python benchmarks/by_kernel.py CONFIG [key=value ...]"""
 
 import sys
 from collections import Counter
