@@ -7,17 +7,20 @@ from torch import Tensor, nn
 from seqloom.private import onednn_linear
 
 _LEAST_ROWS = 32  # oneDNN builds a kernel for each new shape, which fewer would not repay
+_ONEDNN_GAINS = (
+    torch.backends.mkl.is_available()
+    and torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`. In fp32 that goes to MKL, which on AMD's processors is half as fast as oneDNN.
+    """`F.linear`. In fp32 that goes to MKL, which leaves AMD's AVX-512 unused and is then half as fast as oneDNN.
 
     oneDNN's rounding errors are about three times as large, so it serves only under `torch.inference_mode`.
     """
     suits = x.is_cpu and x.dtype == torch.float32 and len(x) >= _LEAST_ROWS and torch.is_inference_mode_enabled()
-    if suits and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available():
-        return onednn_linear(x, weight, bias)
-    return F.linear(x, weight, bias)
+    return onednn_linear(x, weight, bias) if suits and _ONEDNN_GAINS else F.linear(x, weight, bias)
 
 
 class Linear(nn.Linear):
