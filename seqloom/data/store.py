@@ -92,7 +92,7 @@ class StoreWriter:
 
     def add(self, corpus: int, pairs: Pairs) -> None:
         before = self._files[0].tell() // np.dtype(self._dtype).itemsize
-        arrays = pairs.tokens.astype(self._dtype), pairs.starts + before, pairs.lengths
+        arrays: list[np.ndarray] = [pairs.tokens.astype(self._dtype), pairs.starts + before, pairs.lengths]
         for file, array in zip(self._files, arrays, strict=True):
             file.write(array.tobytes())
         self.tallies[corpus].kept += len(pairs)
