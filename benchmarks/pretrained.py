@@ -17,7 +17,7 @@ from seqloom.batch import Batch
 from seqloom.config import load_config
 from seqloom.data.text import read_lines
 from seqloom.inference.metrics import Bleu
-from seqloom.trainer.trial import Trial
+from seqloom.trainer.dry_run import DryRun
 
 MODEL, PREFIX = "google-t5/t5-small", "translate English to German:"
 LINES, BATCH_TOKENS = 300, 2048
@@ -77,7 +77,7 @@ def tuning():
 def speed():
     """T5 has the same dropout everywhere, so ours does too."""
     settings, warm, steps = [*tuning_settings(), "model.attention_dropout=0.1", "model.ff_dropout=0.1"], 4, 10
-    pairs = Trial.of(load_config("finetune", settings))[0].prepared.store.pairs
+    pairs = DryRun.of(load_config("finetune", settings))[0].prepared.store.pairs
     job = {"kind": "T5ForConditionalGeneration", "settings": MODEL} | hugging_face.translation_job(
         pairs, BATCH_TOKENS, 1
     )

@@ -20,7 +20,7 @@ from seqloom.config import load_config
 from seqloom.config.data import Table
 from seqloom.inference.metrics import as_line
 from seqloom.tasks import find_task
-from seqloom.trainer.trial import Trial
+from seqloom.trainer.dry_run import DryRun
 
 PRESETS = {"classify": "classify", "tag": "tag", "lm": "lm", "image": "vit"}
 
@@ -170,7 +170,7 @@ def speed(task, warm=10, steps=50):
     same = ["train.optimizer=adam", "train.lr=1e-3", "model.dropout=0", "train.label_smoothing=0"]
     overrides = [*settings(task), *same, "data.subword_sampling=0", f"data.cache={ARGUMENTS.work / 'cache'}"]
     job, work, threads = (
-        peer_job(task, Trial.of(load_config(PRESETS[task], overrides))[0]),
+        peer_job(task, DryRun.of(load_config(PRESETS[task], overrides))[0]),
         ARGUMENTS.work,
         ARGUMENTS.threads,
     )

@@ -1,13 +1,15 @@
 """Sentences as the model takes them: end to end in flat tensors, with no padding between them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from seqloom.device import backend_of
 
 PAD, BOS, EOS, UNK = 0, 1, 2, 3
 
@@ -16,7 +18,8 @@ Fill = Callable[[Ints, Ints], list[Ints]]  # both sides' lengths -> those of the
 
 _MULTIPLE = 64
 _TOKEN_BITS, _PAIR_BITS, _LEAST_PAIR_STEP = 7, 3, 16
-_LEAST_BOUND = 256
+_LEAST_BOUND, _LONGEST_FILLER = 256, 32
+_ALIGNMENT = 64  # bytes, of each tensor in a batch's buffer
 
 
 def starts_of(lengths: Ints) -> Ints:
@@ -29,12 +32,32 @@ def positions_in(lengths: Ints) -> Ints:
 
 
 @dataclass(frozen=True)
+class Bins:
+    """Where one side's tokens lie in bins of a few sentences each, for attention kernels that need rectangles.
+
+    A row is a token, or with `heads` above 1 one head of a token. A slot is a row's place in the bins.
+    """
+
+    shapes: tuple[tuple[int, int], ...]  # the number of bins and their width, for each width
+    heads: int
+    sentences: Tensor  # [bins * width, of all shapes]: whose token is there, or -1 for padding
+    row_of_slot: Tensor  # [slots]
+    slot_of_row: Tensor  # [rows]
+    padding: Tensor  # the slots that hold no row
+    tiles: Tensor | None = None  # [2, tiles], for FlexAttention: the first tile of each one's bin, and their number
+
+
+@dataclass(frozen=True)
 class Packed:
     ids: Tensor  # [tokens]
     positions: Tensor  # [tokens], from 0 in each sentence
     offsets: Tensor  # [sentences + 1], int32
     lengths: Ints  # [sentences], on the host, so that reading it never waits for a GPU
     bound: int  # no sentence is longer. It is a power of two, so that few batches differ in it
+    # What the loader has prepared for attention. Whatever is missing is worked out in the forward pass.
+    kernel: str | None = None  # as `hardware.attention`
+    joint_bins: Bins | None = None  # in which each sentence has the same bin as the other side's
+    own_bins: Bins | None = None  # tighter ones, for self-attention
 
     @classmethod
     def of(cls, ids: Ints, lengths: Ints) -> Self:
@@ -48,8 +71,7 @@ class Packed:
         return cls.of(*_end_to_end(sentences))
 
     def to(self, device: torch.device) -> Self:
-        ids, positions, offsets = (_send(each, device) for each in (self.ids, self.positions, self.offsets))
-        return replace(self, ids=ids, positions=positions, offsets=offsets)
+        return send(self, device)
 
 
 @dataclass(frozen=True)
@@ -77,14 +99,52 @@ class Batch:
     ) -> Self:
         return cls.of(_end_to_end(sources), _end_to_end(targets), fill)
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        sides = [each for side in (self.source, self.target) for each in (side.ids, side.positions, side.offsets)]
-        return [*sides, self.labels, *([] if self.features is None else [self.features])]
-
     def to(self, device: torch.device) -> Self:
-        features = None if self.features is None else _send(self.features, device)
-        return type(self)(self.source.to(device), self.target.to(device), _send(self.labels, device), features)
+        return send(self, device)
+
+
+def send(parts: Any, device: torch.device) -> Any:
+    """A `Batch`, `Packed` or `Bins` on the device, in one transfer."""
+    backend = backend_of(device)
+    if not backend.is_accelerator:
+        return parts
+    return in_buffer(parts, backend.send(as_buffer(parts), device))
+
+
+def as_buffer(parts: Any) -> Tensor:
+    """The bytes of all its tensors, which must be on the host."""
+    chunks = []
+    for tensor in tensors_of(parts):
+        chunks.append(tensor.numpy().reshape(-1).view(np.uint8))
+        chunks.append(np.zeros(-tensor.nbytes % _ALIGNMENT, np.uint8))
+    return torch.from_numpy(np.concatenate(chunks))
+
+
+def in_buffer(parts: Any, buffer: Tensor) -> Any:
+    """A copy whose tensors are views of a buffer that `as_buffer` made."""
+    start = 0
+
+    def view(tensor: Tensor) -> Tensor:
+        nonlocal start
+        found = buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        start += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+        return found.detach()  # or torch.compile would guard on the buffer's size too
+
+    return _map_tensors(view, parts)
+
+
+def tensors_of(parts: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    _map_tensors(found.append, parts)
+    return found
+
+
+def _map_tensors(change: Callable[[Tensor], Any], parts: Any) -> Any:
+    if isinstance(parts, Tensor):
+        return change(parts)
+    if is_dataclass(parts) and not isinstance(parts, type):
+        return replace(parts, **{each.name: _map_tensors(change, getattr(parts, each.name)) for each in fields(parts)})
+    return parts
 
 
 def round_tokens(source: Ints, target: Ints) -> list[Ints]:
@@ -94,15 +154,17 @@ def round_tokens(source: Ints, target: Ints) -> list[Ints]:
 
 def fix_shape(source: Ints, target: Ints) -> list[Ints]:
     """Pairs that round the number of pairs up too, since CUDA graphs and cuDNN's plans each serve one shape."""
-    pairs = _rounded_up(len(source) + 1, _PAIR_BITS, _LEAST_PAIR_STEP) - len(source)
     counts = [int(side.sum()) for side in (source, target)]
+    # Enough pairs that each is short, or filler would widen the attention bins.
+    least_pairs = max(1, 2 ** (max(counts).bit_length() - _TOKEN_BITS) // _LONGEST_FILLER)
+    pairs = rounded_up(len(source) + int(least_pairs), _PAIR_BITS, _LEAST_PAIR_STEP) - len(source)
     # Each gets a token or more: flash attention is unsafe on an empty sentence.
-    tokens = [_rounded_up(count + pairs, _TOKEN_BITS, _MULTIPLE) - count for count in counts]
+    tokens = [rounded_up(count + pairs, _TOKEN_BITS, _MULTIPLE) - count for count in counts]
     return [(np.arange(pairs) + each) // pairs for each in tokens]
 
 
-def _rounded_up(count: int, bits: int, least_step: int) -> int:
-    """To its leading `bits`."""
+def rounded_up(count: int, bits: int, least_step: int) -> int:
+    """`count` rounded up to its leading `bits`."""
     return count + -count % max(least_step, 2 ** (count.bit_length() - bits))
 
 
@@ -113,7 +175,3 @@ def _end_to_end(sentences: Sequence[Sequence[int]]) -> tuple[Ints, Ints]:
 
 def _with_filler(ids: Ints, lengths: Ints, filler: Ints) -> tuple[Ints, Ints]:
     return np.append(ids, np.full(filler.sum(), PAD)), np.append(lengths, filler)
-
-
-def _send(tensor: Tensor, device: torch.device) -> Tensor:
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

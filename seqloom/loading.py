@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from seqloom.config.kinds import is_hub_name
+from seqloom.device import inference_device
 from seqloom.errors import SeqloomError
 from seqloom.inference.folder import StoredModel
 from seqloom.inference.predictor import Predictor, wrong_task
@@ -46,6 +47,6 @@ def load_one(name: str | Path, downloads: Path) -> Predictor[Any]:
 
 def _device(name: str | None) -> torch.device:
     try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        return torch.empty(0, device=name or inference_device()).device
     except (AssertionError, RuntimeError) as error:
         raise SeqloomError(f"cannot use the device '{name}': {str(error).splitlines()[0]}") from None

@@ -8,7 +8,20 @@ from torch import Tensor
 
 # torch
 
-add_each, lerp_each, zero_each = torch._foreach_add_, torch._foreach_lerp_, torch._foreach_zero_
+# In place, on lists of tensors. On a GPU each is one kernel.
+add_each = torch._foreach_add_
+copy_each = torch._foreach_copy_
+divide_each = torch._foreach_div_
+lerp_each = torch._foreach_lerp_
+multiply_each = torch._foreach_mul_
+zero_each = torch._foreach_zero_
+
+
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, offsets: tuple[Tensor, Tensor], bounds: tuple[int, int], causal: bool
+) -> Tensor:
+    """The kernel behind `varlen_attn`. That wrapper runs in Python, and launches three more kernels for each call."""
+    return torch.ops.aten._flash_attention_forward(query, key, value, *offsets, *bounds, 0.0, causal, False)[0]
 
 
 def with_sizes_apart(compiled: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -20,6 +33,14 @@ def with_sizes_apart(compiled: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def addmm_relu(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return torch._addmm_activation(bias, left, right)
+
+
+def relu_gradient(grad: Tensor, output: Tensor) -> Tensor:
+    return torch.ops.aten.threshold_backward(grad, output, 0)
 
 
 def softmax_gradient(grad: Tensor, output: Tensor) -> Tensor:
@@ -75,5 +96,6 @@ def place_in_stage_3(parameter: Any, zero: Any, rank: int) -> tuple[int, int, Te
 
 def skip_shared_memory_extension(deepspeed: Any) -> None:
     """This CPU extension needs a compiler, and a build that is killed hangs every later start."""
-    assert "deepspeed_shm_comm" in deepspeed.ops.__compatible_ops__
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    builder = deepspeed.get_accelerator().create_op_builder("ShareMemCommBuilder")
+    if builder is not None:  # only its CPU accelerator has one
+        deepspeed.ops.__compatible_ops__[builder.NAME] = False

@@ -2,6 +2,7 @@ import os
 from itertools import islice
 
 import pytest
+import torch
 from support import files, train, write_corpus
 
 from seqloom.data.sources.synthetic import SyntheticCorpus
@@ -10,8 +11,18 @@ from seqloom.data.sources.synthetic import SyntheticCorpus
 def pytest_configure(config):
     if config.option.markexpr != "cuda":  # the other tests expect the CPU's exact arithmetic
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        if torch.backends.mps.is_available():
+            os.environ["ACCELERATE_USE_CPU"] = "true"
     for name in [name for name in os.environ if name.startswith("WANDB_")]:
         del os.environ[name]
+
+
+@pytest.fixture
+def trial_cache(tmp_path_factory, monkeypatch):
+    """Start-up trials keep their measurements in here, and not in the user's cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder
 
 
 @pytest.fixture(scope="session")

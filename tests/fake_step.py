@@ -1,20 +1,23 @@
 """A GPU's update on fake tensors, which have shapes and no values, so that any wait for the device is an error.
 
 Without a GPU, torch has no backward pass for fake CUDA tensors, and its spare device type takes their place. That
-cannot be undone, so this is a program of its own.
+cannot be undone, so this is a program of its own. It prints the operations in an update, as JSON.
 """
 
+import json
 import sys
+from collections import Counter
 from contextlib import ExitStack
 from unittest.mock import patch
 
 import torch
-from stand_ins import Rerun
-from support import ROTARY, SHAPE, VOCAB, random_sentences
+import torch.nn.functional as F
+from stand_ins import CudaWithoutNccl, cuda_driver
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import seqloom.device
 from seqloom.batch import Batch, fix_shape
 from seqloom.config import load_config
 from seqloom.data.loader import Update
@@ -25,82 +28,132 @@ from seqloom.trainer.engine.strategy import Objective
 
 
 class Operations(TorchDispatchMode):
-    """Lists each with the numbers that it was given, which a CUDA graph would keep."""
+    """Counts those that the host dispatches: all but views. Allocations launch no kernel, and are counted apart."""
 
     def __init__(self):
         super().__init__()
-        self.seen = []
+        self.seen = Counter()
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        given = tree_leaves((arguments, options))
-        self.seen.append((str(operation), [each for each in given if isinstance(each, int | float)]))
-        assert not any(isinstance(each, torch.Tensor) and each.is_cpu for each in given), f"{operation} reads the host"
+        name = operation.overloadpacket.__name__
+        if (
+            operation.namespace != "prim"
+            and not operation.is_view
+            and name not in ("_unsafe_view", "lift_fresh", "squeeze_")
+        ):
+            self.seen["allocation" if "empty" in name else name] += 1
+            on_host = [
+                each for each in tree_leaves((arguments, options)) if isinstance(each, torch.Tensor) and each.is_cpu
+            ]
+            assert not on_host or name in ("copy_", "_to_copy", "new_empty"), f"{operation} reads the host"
         return operation(*arguments, **options or {})
 
 
+class CountedGraph:
+    """Fake tensors have nothing to replay."""
+
+    replays = 0
+
+    def capture_begin(self, *_, **__):
+        pass
+
+    def capture_end(self):
+        pass
+
+    def replay(self):
+        CountedGraph.replays += 1
+
+
+class FusedRMSNorm(torch.autograd.Function):
+    """CUDA has one kernel each way, where other devices have several."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad * x, weight.detach()
+
+
 def fake_device(until_done):
-    if torch.cuda.is_available():
-        return torch.device("cuda", 0)
+    """With what torch does for CUDA alone: autocast, one kernel for a list's norms, and a fused RMSNorm."""
 
     def linear(*inputs):
         dtype = torch.get_autocast_dtype("spare")
         with torch.autocast("spare", enabled=False):
-            return torch.nn.functional.linear(*(each if each is None else each.to(dtype) for each in inputs))
+            return F.linear(*(each if each is None else each.to(dtype) for each in inputs))
 
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("spare")
     torch.spare.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
-    others, products = (torch.library.Library(name, "IMPL") for name in ("_", "aten"))
+    others, matmuls = (torch.library.Library(name, "IMPL") for name in ("_", "aten"))
     others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    products.impl("linear", linear, "AutocastPrivateUse1")
-    until_done.callback(lambda: (others, products))  # they hold for as long as they live
+    matmuls.impl("linear", linear, "AutocastPrivateUse1")
+    matmuls.impl("_fused_adamw_.tensor_lr", lambda *_, **__: None, "Meta")
+    until_done.callback(lambda: (others, matmuls))  # they hold for as long as they live
+    for each in (
+        patch("torch.nn.utils.clip_grad._has_foreach_support", lambda *_: True),
+        patch.object(F, "rms_norm", lambda x, _shape, weight, _eps: FusedRMSNorm.apply(x, weight)),
+        patch.object(Objective, "to", lambda self, _: self),  # fake parameters cannot be moved, so they are made there
+        patch.object(Transformer, "initialise"),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        until_done.enter_context(each)
     return torch.device("spare", 0)
 
 
-def check(device, model, optimizer, precision):
-    hardware = {"strategy": "ddp", "precision": precision, "micro_tokens": 9999, "compile": False, "cuda_graphs": True}
-    config = load_config({"model": SHAPE | model, "train": {"optimizer": optimizer}, "hardware": hardware})
-    ranks = Ranks(0)
+def engine_for(device, preset, cuda_graphs):
+    config = load_config(preset)
+    settings = {"device": device.type, "strategy": "ddp", "precision": "bf16", "attention": "flash", "compile": False}
+    hardware = Hardware(config.hardware, config.hardware).with_settings(**settings, cuda_graphs=cuda_graphs)
+    ranks = Ranks(config.hardware)
     ranks.device = device
-    one, other = (Batch.from_lists(*[random_sentences(count, count, 6)] * 2, fix_shape) for count in (7, 9))
-    assert [each.shape for each in one.tensors] == [each.shape for each in other.tensors]
 
     def build(shape, _):
         with torch.device(device):
-            return Transformer(shape, VOCAB, 64)
+            return Transformer(shape, config.data.vocab_size, config.data.max_length)
 
-    with FakeTensorMode(allow_non_fake_inputs=True), patch.object(Transformer, "initialise"):
-        engine = Engine(ranks, config, Hardware(config.hardware, {}), build, ExitStack())
-        figures = engine.queue(1, Update({0: one, 1: other}, 400, 400, Position()), 1e-3, 1.0, False)
+    return Engine(ranks, config, hardware, build, ExitStack())
+
+
+def operations(device, preset, pairs, cuda_graphs):
+    """In an update of one micro-batch, with 30 tokens to a sentence."""
+    batch = Batch.from_lists(*[[[5] * 30] * pairs] * 2, fix_shape)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        engine = engine_for(device, preset, cuda_graphs)
+        update = Update({0: engine.prepare(batch)}, 30 * pairs, 30 * pairs, Position())
+        engine.queue(1, update, 1e-3, 1.0, False)
+        CountedGraph.replays = 0
+        with Operations() as counted:
+            figures = engine.queue(2, update, 1e-3, 1.0, False)
         try:
             figures.tolist()
             sys.exit("a wait for the device would go unnoticed")
         except DataDependentOutputException:
-            pass
+            return counted.seen + Counter(replay=CountedGraph.replays)
 
-        traces = []
-        for batch in (one.to(device), other.to(device)):
-            with Operations() as operations:
-                engine.strategy._pass(batch)
-            traces.append(operations.seen)
-        assert traces[0] == traces[1]
-        assert sum("_varlen_attn" in name for name, _ in traces[0]) == 12  # 6 attentions, forward and backward
 
-        torch.compiler.reset()
-        engine.model.compile_layers(fullgraph=True, backend="aot_eager")
-        engine.strategy._pass(one.to(device))
-        torch.compile(engine.strategy._objective.sums, fullgraph=True, backend="aot_eager")(one.to(device))
-    print("traced", model, optimizer, precision)
+def as_buffer(parts):
+    """Under fake tensors, the host's bytes cannot be read."""
+    return torch.empty(sum(each.nbytes + 64 for each in seqloom.batch.tensors_of(parts)), dtype=torch.uint8)
 
 
 if __name__ == "__main__":
     with (
         ExitStack() as until_done,
-        patch("seqloom.batch._send", lambda x, device: torch.empty(x.shape, dtype=x.dtype, device=device)),
-        torch.autograd.set_multithreading_enabled(False),
-        patch.object(Objective, "to", lambda self, _: self),  # fake parameters cannot be moved, so they are made there
-        patch("seqloom.model.attention.has_flash_kernels", lambda _: True),
-        patch("seqloom.trainer.engine.graphs.Recorder", Rerun),
+        cuda_driver(),
+        patch.dict(seqloom.device.BACKENDS, spare=CudaWithoutNccl()),
+        patch.object(torch.cuda, "CUDAGraph", CountedGraph),
+        patch.object(torch.Tensor, "pin_memory", lambda self: self.new_empty(self.shape)),
+        patch("seqloom.batch.as_buffer", as_buffer),
+        patch("seqloom.trainer.engine.cuda_graphs.as_buffer", as_buffer),
     ):
         device = fake_device(until_done)
-        check(device, {"norm": "post", "dropout": 0.1}, "adam", "fp16")
-        check(device, ROTARY | {"dropout": 0.1}, "muon", "bf16")
+        counts = {
+            f"{preset}, {pairs} pairs, {'graphs' if graphs else 'eager'}": operations(device, preset, pairs, graphs)
+            for preset in ("base", "base-fast")
+            for pairs, graphs in ((136, False), (833, False), (833, True))
+        }
+        print(json.dumps(counts))

@@ -25,7 +25,8 @@ class Watched(Engine):
         return objective
 
 
-config, ranks = load_config("tiny", ["hardware.strategy=zero3", "model.d_model=512", "model.d_ff=512"]), Ranks(0)
+config = load_config("tiny", ["hardware.strategy=zero3", "model.d_model=512", "model.d_ff=512"])
+ranks = Ranks(config.hardware)
 with ranks.together(), ExitStack() as until_done:
     engine = Watched(
         ranks, config, resolve_hardware(config, ranks), lambda model, _: Transformer(model, 1000, 64), until_done

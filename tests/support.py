@@ -22,7 +22,7 @@ from seqloom.data.prepare import prepare
 from seqloom.data.report import report
 from seqloom.data.survey import survey
 from seqloom.model.transformer import Transformer
-from seqloom.trainer.trial import Trial
+from seqloom.trainer.dry_run import DryRun
 
 ROOT = Path(__file__).parents[1]
 VOCAB = 50
@@ -74,8 +74,8 @@ def prepared(folder, data, *overrides):
 
 
 def report_on(config):
-    trial, surveyed = Trial.of(config)
-    return report(trial.config, surveyed, trial.prepared)
+    dry_run, surveyed = DryRun.of(config)
+    return report(dry_run.config, surveyed, dry_run.prepared)
 
 
 def texts_of(pairs, vocabulary):

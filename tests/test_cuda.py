@@ -1,13 +1,18 @@
 """The GPU's path. `pytest -m cuda` runs it on a GPU; anywhere else it is rehearsed on the CPU, with stand-ins."""
 
 import copy
+import json
+import re
 import sys
 from contextlib import ExitStack, nullcontext
-from functools import partialmethod
 from importlib.util import find_spec
+from itertools import islice
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from stand_ins import gpu_stand_ins
 from support import (
     EXACT,
@@ -27,12 +32,15 @@ from support import (
 )
 
 import seqloom
-from seqloom.batch import Batch, fix_shape
-from seqloom.config import load_config
+from seqloom.batch import Batch, fix_shape, tensors_of
+from seqloom.config import ModelConfig, load_config
 from seqloom.data.loader import Update
-from seqloom.data.plan import Position
-from seqloom.model.attention import BinnedAttention, FlashAttention, within_sentences
-from seqloom.model.network import Network
+from seqloom.data.pairs import Pairs
+from seqloom.data.plan import Position, Window
+from seqloom.device import BACKENDS, Cpu
+from seqloom.model.attention import prepare_attention, within_sentences
+from seqloom.model.positions import RelativeBias
+from seqloom.trainer import budget
 from seqloom.trainer.bench import bench
 from seqloom.trainer.engine import Engine, Ranks, resolve_hardware
 
@@ -40,20 +48,19 @@ pytestmark = pytest.mark.cuda
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
 MODES = {
-    "eager": [],
-    "compiled": ["hardware.compile=true"],
-    "graphs": ["hardware.cuda_graphs=true"],
-    "both": ["hardware.compile=true", "hardware.cuda_graphs=true"],
+    "eager": ["hardware.trial=false"],
+    "compiled": ["hardware={trial: false, compile: true}"],
+    "graphs": ["hardware={trial: false, cuda_graphs: true}"],
+    "both": ["hardware={trial: false, compile: true, cuda_graphs: true}"],
 }
+WIDE_HEADS = {"d_head": 16}  # for FlexAttention
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
 
 @pytest.fixture(autouse=True)
-def device(monkeypatch):
+def device():
     if GPU and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("flash attention and bf16 need compute capability 8.0")
-    if not GPU:  # test_model.py has the CPU's own kernels
-        monkeypatch.setattr(Network, "compile_layers", partialmethod(Network.compile_layers, backend="aot_eager"))
     torch.compiler.reset()
     with nullcontext() if GPU else gpu_stand_ins():
         yield
@@ -63,60 +70,135 @@ def batch_of(seed, pairs=40):
     """Seeds that differ by 100 give other sentences of one shape."""
     sides = [random_sentences(pairs, side + seed % 100) for side in (0, 50)]
     order = torch.randperm(pairs, generator=torch.Generator().manual_seed(seed)).tolist()
-    return Batch.from_lists(sides[0], [sides[1][row] for row in order], fix_shape)
+    return Batch.from_lists([sides[0][row] for row in order], [sides[1][row][::-1] for row in order], fix_shape)
 
 
 def engine_for(model, *overrides):
-    settings = {"model": model.config.model_dump(), "hardware": {"precision": "bf16"}}
-    config, ranks = load_config(settings, overrides), Ranks(0)
+    settings = {"model": model.config.model_dump(), "hardware": {"precision": "bf16", "trial": False}}
+    config = load_config(settings, overrides)
+    ranks = Ranks(config.hardware)
     assert ranks.device.type == DEVICE.type
     return Engine(ranks, config, resolve_hardware(config, ranks), lambda *_: copy.deepcopy(model), ExitStack())
 
 
-def loss_and_gradient(engine, *batches):
-    loss, found = sum(engine.strategy.accumulate(each, 0.5, each is batches[-1])[0].item() for each in batches), []
-    engine.strategy.step(lambda shards, _: found.extend(2 * shard.grad for shard in shards))
-    return loss, torch.cat(found).cpu()
+def update_of(engine, *batches):
+    return Update(dict(enumerate(map(engine.prepare, batches))), 2, 2, Position())
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_flash_attention_is_chosen_and_equals_sdpa(causal):
-    batch = batch_of(1).to(DEVICE)
-    queries, keys = batch.target, batch.target if causal else batch.source
+def loss_and_gradient(engine, *batches, step=1):
+    """Read from Adam's first moment, after a step that moves nothing."""
+    engine.optimizer.reset()
+    loss = engine.queue(step, update_of(engine, *batches), 0.0, 1.0, False)[0].item()
+    moments = [state["exp_avg"].flatten() for state in engine.optimizer.state.values()]
+    return loss, 20 * torch.cat(moments).cpu()
+
+
+@pytest.mark.parametrize("attention", ["self", "causal", "cross"])
+@pytest.mark.parametrize(
+    ("kernel", "relative"), [("flash", False), ("sdpa", False), ("sdpa", True), ("flex", False), ("flex", True)]
+)
+def test_each_kernel_equals_attention_on_each_sentence(kernel, relative, attention):
+    """Some sentences are longer than a tile."""
+    sides = [[*random_sentences(20, seed), [5] * longest, [6] * 128] for seed, longest in ((1, 150), (2, 300))]
+    config, causal = ModelConfig(d_model=64, heads=2), attention == "causal"
+    batch = prepare_attention(Batch.from_lists(*sides, fix_shape), kernel, config, DEVICE).to(DEVICE)
+    queries, keys = batch.target, batch.source if attention == "cross" else batch.target
+    bias = RelativeBias(config, causal).to(DEVICE) if relative and attention != "cross" else None
+    inputs = [torch.randn(len(side.ids), 2, 32, device=DEVICE, requires_grad=True) for side in (queries, keys, keys)]
     with torch.autocast(DEVICE.type, torch.bfloat16):
-        flash = within_sentences(queries, keys, heads=4, head_dim=32, causal=causal)
-    assert isinstance(flash, FlashAttention)
-    inputs = [torch.randn(len(side.ids), 4, 32, device=DEVICE, requires_grad=True) for side in (queries, keys, keys)]
-    got = flash(*(x.bfloat16() for x in inputs)).float()
-    expected = BinnedAttention(queries, keys, 4, causal, 0)(*inputs)
-    torch.testing.assert_close(got, expected, rtol=0.03, atol=0.03)
-    direction = torch.randn_like(got)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(y, inputs, direction) for y in (got, expected)), rtol=0.06, atol=0.06
+        attend = within_sentences(queries, keys, heads=2, causal=causal, relative=bias)
+    assert type(attend).__name__.lower() == f"{kernel}attention"
+    got = attend(*(x.bfloat16() for x in inputs)).float()
+
+    expected = []
+    parts = (
+        x.transpose(0, 1).split(side.lengths.tolist(), 1) for x, side in zip(inputs, (queries, keys, keys), strict=True)
     )
+    for query, key, value in zip(*parts, strict=True):
+        distances = torch.arange(key.shape[1], device=DEVICE) - torch.arange(query.shape[1], device=DEVICE)[:, None]
+        mask = torch.where((distances <= 0) | (not causal), bias(distances) if bias else 0.0, -torch.inf)
+        expected.append(F.scaled_dot_product_attention(query, key, value, mask).transpose(0, 1))
+    expected = torch.cat(expected)
+    torch.testing.assert_close(got, expected, rtol=0.03, atol=0.03)
+    direction, learners = torch.randn_like(got), [*inputs, *([bias.weight] if bias else [])]
+    for found, wanted in zip(*(torch.autograd.grad(y, learners, direction) for y in (got, expected)), strict=True):
+        assert (found - wanted).norm() < 0.03 * wanted.norm()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sdpa_is_given_what_its_fused_kernels_need(layout, precision, monkeypatch):
+    """Otherwise it silently takes its math kernel, which keeps every score."""
+    sdpa, calls = F.scaled_dot_product_attention, []
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *given: calls.append(given[:4]) or sdpa(*given))
+    engine = engine_for(random_model(**LAYOUTS[layout]), f"hardware={{attention: sdpa, precision: {precision}}}")
+    loss_and_gradient(engine, batch_of(1))
+    assert len(calls) == 6
+    for query, key, value, bias in calls:
+        assert all(each.dim() == 4 and each.stride(-1) == 1 for each in (query, key, value, bias))
+        assert query.dtype == key.dtype == value.dtype == bias.dtype and bias.stride(-2) % 16 == 0
 
 
 @pytest.mark.parametrize(
-    ("layout", "precision", "mode"),
+    ("layout", "precision", "attention", "mode"),
     [
-        *((layout, precision, "eager") for layout in LAYOUTS for precision in ("fp32", "fp16", "bf16")),
-        ("default", "bf16", "graphs"),
-        ("post-norm", "fp16", "compiled"),
-        ("rotary", "bf16", "both"),
+        *((layout, precision, "auto", "eager") for layout in LAYOUTS for precision in ("fp32", "fp16", "bf16")),
+        ("default", "bf16", "flash", "graphs"),
+        ("default", "fp32", "sdpa", "graphs"),
+        ("post-norm", "fp16", "flash", "compiled"),
+        ("rotary", "bf16", "flash", "both"),
+        ("rotary", "bf16", "flex", "graphs"),
+        ("relative", "bf16", "flex", "graphs"),
+        ("relative", "bf16", "flex", "compiled"),
+        ("relative", "fp16", "sdpa", "both"),
     ],
 )
-def test_loss_and_gradients_equal_the_cpus_in_fp32(layout, precision, mode):
-    reference, tolerance = random_model(**LAYOUTS[layout]), {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.06}[precision]
-    engine = engine_for(reference, f"hardware.precision={precision}", *MODES[mode])
+def test_loss_and_gradients_equal_plain_fp32(layout, precision, attention, mode):
+    reference = random_model(**LAYOUTS[layout] | WIDE_HEADS)
+    tolerance = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.06}[precision]
+    hardware = f"hardware={{precision: {precision}, attention: {attention}}}"
+    engine = engine_for(reference, hardware, "train.clip=0", *MODES[mode])
     filler = Batch.from_lists([], [], fix_shape)
     for batches in ([batch_of(1)], [batch_of(101), filler], [batch_of(2, 20), batch_of(201), batch_of(102, 20)]):
-        plain = sum(reference(each, 0.1).total for each in batches)
-        expected = torch.cat([each.flatten() for each in gradients(plain, reference).values()])
+        with patch.dict(BACKENDS, cpu=Cpu()):
+            plain = sum(reference(each, 0.1).total for each in batches)
+            expected = torch.cat([each.flatten() for each in gradients(plain, reference).values()])
         loss, gradient = loss_and_gradient(engine, *batches)
         assert loss == pytest.approx(plain.item(), rel=tolerance / 10)
         assert (gradient - expected).norm() < tolerance * expected.norm()
+    assert engine.strategy.recordings <= 4  # three shapes and the optimizer, so some batches were replayed
     loss, gradient = loss_and_gradient(engine, filler)
     assert loss == 0 and not gradient.any()
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_a_replayed_optimizer_follows_the_learning_rate_and_the_loss_scale_and_skips(optimizer):
+    settings = f"train={{optimizer: {optimizer}, weight_decay: 0.1, eps: 1e-4}}", "hardware.precision=fp16"
+    model = random_model(activation="gelu")
+    engines = [engine_for(model, *settings, *MODES[mode]) for mode in ("eager", "graphs")]
+    for engine in engines:
+        for step, (lr, scale) in enumerate([(1e-3, 1.0), (4e-3, 0.5), (1e-3, 2.0**40), (2e-3, 2.0)]):
+            norm = engine.queue(step, update_of(engine, batch_of(100 * step + 1)), lr, scale, False)[-1]
+            assert norm.isfinite() == (scale < 100)
+    assert engines[1].strategy.recordings == 2
+    start, eager, replayed = (
+        torch.nn.utils.parameters_to_vector(each.parameters()).cpu()
+        for each in (model, engines[0].model, engines[1].model)
+    )
+    assert (replayed - eager).norm() < 0.02 * (eager - start).norm()
+
+
+def test_bins_have_few_shapes_and_come_from_the_loader(monkeypatch):
+    random = np.random.default_rng(0)
+    lengths = (random.gamma(3, 10, (20_000, 1)) * random.normal(1, 0.12, (20_000, 2))).clip(2, 256).astype(int)
+    pairs = Pairs.of(np.full(lengths.sum(), 5), lengths)
+    engine = engine_for(random_model(max_length=256), "hardware={attention: sdpa, micro_tokens: 20000}")
+    updates = list(islice(engine.load([Window.of(pairs, np.arange(len(pairs)), 0)], 4096), 100))
+    batches = [batch for update in updates for batch in update.batches.values()]
+    assert len({batch.source.joint_bins.shapes for batch in batches}) <= 10
+    assert len({tuple(each.shape for each in tensors_of(batch)) for batch in batches}) <= 50
+    monkeypatch.delattr("seqloom.model.kernels.bins.fill_bins")
+    assert not engine.step(1, updates[0]).skipped
 
 
 @pytest.mark.parametrize("mode", ["graphs", "both"])
@@ -125,8 +207,7 @@ def test_each_replay_has_the_dropout_of_its_seed_and_share(mode):
 
     def loss(seed, share=1.0):
         engine.model.scale_dropout(share)
-        torch.manual_seed(seed)
-        return loss_and_gradient(engine, batch)[0]
+        return loss_and_gradient(engine, batch, step=seed)[0]
 
     first, other, again, third = map(loss, (1, 2, 1, 3))
     assert first == again and len({first, other, third}) == 3
@@ -134,8 +215,33 @@ def test_each_replay_has_the_dropout_of_its_seed_and_share(mode):
     assert loss(2) == other
 
 
-def test_nothing_is_compiled_after_the_first_update():
-    engine = engine_for(random_model(dropout=0.3, **LAYOUTS["rotary"]), *MODES["both"])
+def test_a_time_budget_times_replays_and_not_recordings(tmp_path, corpus, monkeypatch):
+    """On this clock a recording takes ten times as long as a replay."""
+    step, clock, recordings = Engine.step, [0.0], []
+
+    def timed_step(engine, *arguments, **options):
+        before = engine.strategy.recordings
+        outcome = step(engine, *arguments, **options)
+        recordings.append(engine.strategy.recordings > before)
+        clock[0] += 10 if recordings[-1] else 1
+        return outcome
+
+    def fit_to_budget(engine, start, began, beat):
+        planned.append(budget.fit_to_budget(engine, start, 0.0, beat).train.steps)
+        return engine.config.with_settings("train", steps=1, minutes=None)
+
+    planned = []
+    monkeypatch.setattr(Engine, "step", timed_step)
+    monkeypatch.setattr(budget, "monotonic", lambda: clock[0])
+    monkeypatch.setattr("seqloom.trainer.loop.fit_to_budget", fit_to_budget)
+    train(tmp_path, *corpus, "train={dropout_epochs: 2, minutes: 10}", "hardware.precision=bf16", *MODES["graphs"])
+    assert 0 < sum(recordings) < len(recordings) / 2 and planned[0] == pytest.approx(600 - clock[0], abs=15)
+
+
+@pytest.mark.parametrize("attention", ["flash", "sdpa", "flex"])
+def test_nothing_is_compiled_after_the_first_update(attention):
+    model = random_model(dropout=0.3, **LAYOUTS["rotary"] | WIDE_HEADS)
+    engine = engine_for(model, f"hardware.attention={attention}", *MODES["both" if GPU else "compiled"])
     alike = random_sentences(6, 0, 4)  # all its sizes are equal, and 64
     loss_and_gradient(engine, Batch.from_lists(alike, alike, fix_shape))
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -151,7 +257,7 @@ def test_nothing_is_compiled_after_the_first_update():
 @pytest.mark.parametrize(("mode", "optimizer"), [("eager", "muon"), ("both", "adam")])
 def test_an_update_is_queued_without_waiting(mode, optimizer):
     engine = engine_for(random_model(dropout=0.1), f"train.optimizer={optimizer}", *MODES[mode])
-    update = Update({0: batch_of(1), 1: batch_of(101)}, 800, 800, Position())
+    update = update_of(engine, batch_of(1), batch_of(101))
     engine.step(1, update)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -180,12 +286,17 @@ def test_a_deterministic_run_resumes_bit_for_bit(tmp_path, corpus, mode):
 
 
 @needs_gpu
-@pytest.mark.parametrize("mode", ["eager", "graphs"])
-def test_the_pass_that_auto_chooses_fits(mode):
+@pytest.mark.parametrize("mode", ["eager", "graphs", "trial"])
+def test_the_micro_batch_that_auto_chooses_fits(mode, trial_cache):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(6 * 2**30 / torch.cuda.mem_get_info()[1])
     try:
-        assert bench(load_config("base", ["hardware.memory_gb=6", *MODES[mode]]), 1)["tokens_per_s"] > 0
+        assert (
+            bench(load_config("base", ["hardware={memory_gb: 6, compile: false}", *MODES.get(mode, [])]), 1)[
+                "tokens_per_s"
+            ]
+            > 0
+        )
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 
@@ -194,7 +305,8 @@ def test_the_pass_that_auto_chooses_fits(mode):
 def test_a_launcher_starts_nccl(tmp_path):
     (tmp_path / "rank.py").write_text(
         "import torch, torch.distributed as dist; from seqloom.trainer.engine import Ranks\n"
-        "total = torch.ones(1, device=Ranks(1).device); dist.all_reduce(total); print(dist.get_backend(), int(total))"
+        "from seqloom.config import HardwareConfig; ranks = Ranks(HardwareConfig()); ranks.use_device()\n"
+        "total = torch.ones(1, device=ranks.device); dist.all_reduce(total); print(dist.get_backend(), int(total))"
     )
     ranks = torch.cuda.device_count() or 2
     result = cli(command=torchrun(ranks, tmp_path / "rank.py"))
@@ -206,8 +318,9 @@ def test_a_launcher_starts_nccl(tmp_path):
 def test_zero_follows_the_plain_run(tmp_path, corpus):
     layouts = [f"strategy: {name}" for name in ("ddp", "zero1", "zero2", "zero3")]
     layouts.append("offload_optimizer: true, offload_parameters: true")
-    settings = *corpus, *EXACT, "train.optimizer=muon", "model.activation=gelu", "train.eps=1e-6"
-    train_many(1, {tmp_path / str(at): [*settings, f"hardware={{{each}}}"] for at, each in enumerate(layouts)})
+    settings = *corpus, *EXACT, "train.optimizer=muon", "model.activation=gelu", "train.eps=1e-6", *MODES["eager"]
+    runs = {tmp_path / str(at): [*settings, f"hardware={{{each}}}"] for at, each in enumerate(layouts)}
+    train_many(1, runs, *["--stand-ins"] * (not GPU))
     for at in range(1, len(layouts)):
         assert metrics(tmp_path / str(at))[0]["run/zero_stage"] == min(at, 3)
         assert_same_experiment(tmp_path / str(at), tmp_path / "0")
@@ -215,8 +328,10 @@ def test_zero_follows_the_plain_run(tmp_path, corpus):
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
 def test_two_ranks_follow_one(tmp_path, corpus):
-    settings = *corpus, *EXACT, "hardware={precision: bf16, micro_tokens: 600}"
+    settings = *corpus, *EXACT, "hardware={precision: bf16, micro_tokens: 600, trial: false}", "train.optimizer=muon"
     runs = {tmp_path / mode: [*settings, *MODES[mode]] for mode in ("eager", "graphs")}
+    if find_spec("deepspeed"):
+        runs[tmp_path / "zero2"] = [*settings, "hardware.strategy=zero2"]
     train_many(2, runs, *["--stand-ins"] * (not GPU))
     one = metrics(train(tmp_path / "one", *settings))
     for out in runs:
@@ -225,22 +340,35 @@ def test_two_ranks_follow_one(tmp_path, corpus):
             assert [row[key] for row in metrics(out)] == pytest.approx([row[key] for row in one], rel=0.01)
 
 
-def test_an_update_traces_on_fake_tensors():
+@pytest.mark.skipif(GPU, reason="it stands in for a GPU")
+def test_an_update_has_few_operations_and_never_waits():
+    """The limits are half of what separate matmuls, autocast's casts and a loop over Muon's matrices dispatch."""
     result = cli(ROOT / "tests/fake_step.py", command=[sys.executable])
-    assert result.returncode == 0 and result.stdout.count("traced") == 2, result.stderr
+    assert result.returncode == 0, result.stderr
+    counts = {name: sum(found.values()) - found["allocation"] for name, found in json.loads(result.stdout).items()}
+    limits = {
+        "base, 136 pairs, eager": 616,
+        "base, 833 pairs, eager": 715,
+        "base, 833 pairs, graphs": 50,
+        "base-fast, 136 pairs, eager": 1181,
+        "base-fast, 833 pairs, eager": 1280,
+        "base-fast, 833 pairs, graphs": 50,
+    }
+    assert all(0 < counts[name] <= limit for name, limit in limits.items()), counts
 
 
 @pytest.mark.parametrize(
-    ("setting", "reason"),
+    ("settings", "message"),
     [
-        ("hardware.precision=fp32", "needs bf16 or fp16"),
-        ("model.positions=relative", "needs model.positions other than relative"),
-        ("model.attention_dropout=0.1", "needs model.attention_dropout=0"),
-        ("model.heads=8", "needs heads whose width is a multiple of 8"),
-        ("hardware.strategy=zero2", "works with ddp, not with zero2"),
-        ("hardware.checkpoint_activations=true", "does not work with hardware.checkpoint_activations"),
+        ("hardware={attention: flash, precision: fp32}", "attention=flash needs bf16 or fp16"),
+        ("hardware.attention=flash model.positions=relative", "needs model.positions other than relative"),
+        ("hardware.attention=flash model.attention_dropout=0.1", "needs model.attention_dropout=0"),
+        ("hardware.attention=flash model.heads=8", "needs heads whose width is a multiple of 8"),
+        ("hardware.attention=flex", "attention=flex needs heads of width 16 or more"),
+        ("hardware={cuda_graphs: true, strategy: zero2}", "cuda_graphs works with ddp, not with zero2"),
+        ("hardware={cuda_graphs: true, checkpoint_activations: true}", "not work with hardware.checkpoint_activations"),
     ],
 )
-def test_graphs_that_would_repeat_one_batchs_layout_are_refused(setting, reason):
-    with pytest.raises(seqloom.SeqloomError, match=f"hardware.cuda_graphs {reason}"):
-        engine_for(random_model(), *MODES["graphs"], setting)
+def test_a_named_path_that_cannot_work_is_refused(settings, message):
+    with pytest.raises(seqloom.SeqloomError, match=message):
+        engine_for(random_model(), *re.split(r" (?=model\.)", settings))

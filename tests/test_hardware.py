@@ -5,6 +5,7 @@ from support import LAYOUTS, TRANSLATION_PRESETS, gradients, random_model, rando
 from seqloom import SeqloomError
 from seqloom.batch import Batch
 from seqloom.config import load_config
+from seqloom.device import Cpu
 from seqloom.model.transformer import Transformer
 from seqloom.trainer.engine import hardware
 from seqloom.trainer.engine.hardware import choose
@@ -15,7 +16,7 @@ THREE_B = "model={d_model: 2048, heads: 32, d_ff: 8192, encoder_layers: 24, deco
 
 def chosen(gigabytes, *overrides, ranks=8):
     config = load_config("big", [THREE_B, *overrides])
-    return config, choose(config, config.hardware, ranks, gigabytes * 2**30, "cuda", bf16=True)
+    return config, choose(config, config.hardware, ranks, gigabytes * 2**30, torch.device("cuda"), bf16=True)
 
 
 @pytest.mark.parametrize(("gigabytes", "strategy"), [(80, "ddp"), (48, "zero1"), (40, "zero2"), (24, "zero3")])
@@ -89,7 +90,7 @@ def test_auto_precision_is_timed_once_for_a_run_on_its_processor(tmp_path, corpu
         return load_config(out / "config.yaml").hardware.precision
 
     assert [precision(True, 1), precision(False, 2)] == ["bf16", "bf16"]
-    monkeypatch.setattr(hardware, "_processor", lambda _: "another")
+    monkeypatch.setattr(Cpu, "identity", lambda *_: "another")
     assert precision(False, 3) == "fp32"
 
 

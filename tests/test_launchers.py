@@ -1,7 +1,6 @@
 """Launching as users do. What is in force is what was asked for, or the run stops."""
 
 import json
-import os
 import re
 import subprocess
 
@@ -21,7 +20,7 @@ from support import (
 
 from seqloom import SeqloomError
 from seqloom.config import load_config
-from seqloom.trainer.engine.launcher import choose_card, reconcile
+from seqloom.trainer.engine.launcher import reconcile
 
 SHIPPED = ROOT / "configs/accelerate"
 USERS_JSON = {
@@ -139,13 +138,3 @@ def test_a_deepspeed_json_sets_the_hardware_and_passes_its_tuning_on(tmp_path):
 def test_a_deepspeed_json_that_would_change_the_experiment_is_refused(tmp_path, change, message):
     with pytest.raises(SeqloomError, match=re.escape(message)):
         from_json(tmp_path, change, "hardware.precision=fp32")
-
-
-def test_each_rank_finds_its_card(monkeypatch):
-    monkeypatch.setenv("LOCAL_RANK", "3")
-    with pytest.raises(SeqloomError, match="4 processes here, for 1 GPUs"):
-        choose_card(1, 4)
-    monkeypatch.setenv("SLURM_PROCID", "7")
-    for cards, index in ((4, "3"), (1, "0")):
-        choose_card(cards, 4)
-        assert os.environ["LOCAL_RANK"] == index

@@ -11,8 +11,9 @@ from torch.func import functional_call
 from torch.nn.utils.rnn import pad_sequence
 
 from seqloom.batch import BOS, PAD, Batch, Packed, fix_shape, round_tokens
+from seqloom.device import Cpu
 from seqloom.model import loss as loss_module
-from seqloom.model.attention import BinnedAttention
+from seqloom.model.attention import prepare_attention, within_sentences
 from seqloom.model.pointwise import Dropout, RMSNorm
 
 each_layout = pytest.mark.parametrize("options", LAYOUTS.values(), ids=LAYOUTS)
@@ -74,7 +75,7 @@ def test_loss_and_gradients_equal_the_padded_reference(options, norm, filler):
     model = random_model(norm=norm, **options).double()
     sources, targets = random_sentences(40, seed=1), random_sentences(40, seed=2, longest=45)
     batch = Batch.from_lists(sources, targets, filler)
-    assert len(BinnedAttention(batch.target, batch.source, 4, False, 0).masks) > 1
+    assert len(within_sentences(batch.target, batch.source, heads=4).masks) > 1
     ours, reference = model(batch, 0.1).total, padded_loss(model, sources, targets, 0.1)
     torch.testing.assert_close(ours, reference, rtol=1e-10, atol=0)
     torch.testing.assert_close(gradients(ours, model), gradients(reference, model), rtol=0, atol=1e-9)
@@ -83,7 +84,8 @@ def test_loss_and_gradients_equal_the_padded_reference(options, norm, filler):
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("sharpness", [1, 300])
 def test_chunked_loss_equals_cross_entropy(smoothing, sharpness, monkeypatch):
-    monkeypatch.setattr(loss_module, "_CPU_CHUNK", 1)
+    monkeypatch.setattr(Cpu, "logits_per_chunk", 1)
+    monkeypatch.setattr(loss_module, "_MIN_ROWS", 100)
     torch.manual_seed(0)
     inputs = (sharpness * torch.randn(700, 16)).requires_grad_(), torch.randn(VOCAB, 16, requires_grad=True)
     labels = torch.randint(VOCAB, (700,))
@@ -105,6 +107,38 @@ def test_mixed_precision_follows_fp32(options, dtype, tolerance):
     torch.testing.assert_close(narrow, wide, rtol=2e-3, atol=0)
     got, expected = (torch.cat([g.flatten() for g in gradients(each, model).values()]) for each in (narrow, wide))
     assert 0 < (got - expected).norm() < tolerance * expected.norm()
+
+
+@each_layout
+@pytest.mark.parametrize("frozen", [None, "key.weight", "bias", "layers.0"])
+def test_fused_layers_give_each_parameter_the_gradient_of_separate_ones(options, frozen):
+    """In fp32, so that a weight in the wrong place cannot pass for rounding."""
+    plain, fused = random_model(**options), random_model(**options)
+    batch = Batch.from_lists(random_sentences(30, seed=1), random_sentences(30, seed=2), round_tokens)
+    for name, parameter in (*plain.named_parameters(), *fused.named_parameters()):
+        parameter.requires_grad_(not (frozen and frozen in name))
+    casts = fused.fuse_layers(torch.float32)
+    assert fused.state_dict().keys() == plain.state_dict().keys()
+    for _ in range(2):  # the second time, with the weights that a step has changed
+        casts.refresh()
+        for model in (plain, fused):
+            model.zero_grad()
+            model(batch, 0.1).total.backward()
+        torch.testing.assert_close(
+            *([each.grad for each in model.parameters()] for model in (fused, plain)), rtol=1e-4, atol=1e-4
+        )
+        with torch.no_grad():
+            for parameter in (*plain.parameters(), *fused.parameters()):
+                parameter *= 0.9
+
+
+@each_layout
+def test_bins_from_the_loader_change_nothing_and_leave_none_to_build(options, monkeypatch):
+    model = random_model(**options)
+    batch = Batch.from_lists(random_sentences(30, seed=1), random_sentences(30, seed=2, longest=50), round_tokens)
+    expected, prepared = model(batch).total, prepare_attention(batch, "sdpa", model.config, torch.device("cpu"))
+    monkeypatch.delattr("seqloom.model.kernels.bins.fill_bins")
+    assert model(prepared).total == expected
 
 
 @each_layout
@@ -182,8 +216,8 @@ def test_plain_attention_equals_sdpa_on_each_sentence(causal, dtype, monkeypatch
     direction, tolerance = torch.randn_like(expected), {"rtol": 0, "atol": 1e-12 if dtype == torch.float64 else 0.06}
     wanted = torch.autograd.grad(expected, inputs, direction)
     for widest in (512, 0):
-        monkeypatch.setattr("seqloom.model.attention._WIDEST_PLAIN_BIN", widest)
-        found = BinnedAttention(*sides, 2, causal, 0)(*inputs).double()
+        monkeypatch.setattr("seqloom.model.kernels.cpu_attention._WIDEST_MATMUL_BIN", widest)
+        found = within_sentences(*sides, heads=2, causal=causal)(*inputs).double()
         torch.testing.assert_close(found, expected, **tolerance)
         torch.testing.assert_close(torch.autograd.grad(found, inputs, direction), wanted, **tolerance)
 
@@ -191,12 +225,13 @@ def test_plain_attention_equals_sdpa_on_each_sentence(causal, dtype, monkeypatch
 @pytest.mark.parametrize("widest", [512, 0], ids=["plain", "sdpa"])
 @pytest.mark.parametrize("dropout", [0, 0.3])
 def test_attention_with_a_relative_bias_has_the_right_gradient(widest, dropout, monkeypatch):
-    monkeypatch.setattr("seqloom.model.attention._WIDEST_PLAIN_BIN", widest)
+    monkeypatch.setattr("seqloom.model.kernels.cpu_attention._WIDEST_MATMUL_BIN", widest)
     side = Packed.from_lists([[5] * length for length in (3, 1, 34)])
 
     def attended(query, key, value, table):
         torch.manual_seed(0)
-        return BinnedAttention(side, side, 2, True, dropout, lambda offsets: table[:, offsets % 7])(query, key, value)
+        options = {"causal": True, "dropout": dropout, "relative": lambda offsets: table[:, offsets % 7]}
+        return within_sentences(side, side, heads=2, **options)(query, key, value)
 
     inputs = [torch.randn(shape).double().requires_grad_() for shape in (*[(38, 2, 4)] * 3, (2, 7))]
     assert torch.autograd.gradcheck(attended, inputs, fast_mode=True)

@@ -5,7 +5,8 @@ import torch
 from support import random_model
 from torch import nn
 
-from seqloom.config import TrainConfig, load_config
+from seqloom.config import HardwareConfig, TrainConfig, load_config
+from seqloom.device import BACKENDS, Cpu, Mps
 from seqloom.trainer.engine import Ranks
 from seqloom.trainer.engine.optim import Optimizer, Shard
 from seqloom.trainer.schedule import learning_rate
@@ -26,15 +27,17 @@ def test_lr_is_the_peak_and_the_cool_down_runs_straight_to_zero():
     assert factors == pytest.approx([1] * 70 + [left / 31 for left in range(30, 0, -1)])
 
 
+@pytest.mark.parametrize("backend", [Cpu(), Mps()], ids=["cpu and cuda", "mps"])
 @pytest.mark.parametrize(("name", "tolerance"), [("adam", 1e-4), ("muon", 0.03)])
-def test_the_optimizer_follows_torchs(name, tolerance):
+def test_the_optimizer_follows_torchs(name, tolerance, backend, monkeypatch):
     """torch's Muon iterates in bf16, which sets the tolerance."""
+    monkeypatch.setitem(BACKENDS, "cpu", backend)
     start = random_model()
     ours, theirs = copy.deepcopy(start), copy.deepcopy(start)
     shards = [Shard(key, p.shape, 0, p.numel(), p) for key, p in ours.named_parameters()]
     matrices = [f"{key}.weight" for key, module in ours.named_modules() if isinstance(module, nn.Linear)]
     config = TrainConfig(optimizer=name, weight_decay=0.5)
-    optimizer, optimizers = Optimizer(shards, matrices, config, Ranks(0), torch.float32), []
+    optimizer, optimizers = Optimizer(shards, matrices, config, Ranks(HardwareConfig()), torch.float32), []
     hidden = {module.weight for module in theirs.modules() if isinstance(module, nn.Linear) and name == "muon"}
     for parameter in theirs.parameters():
         decay = 0.5 if parameter.dim() > 1 else 0
@@ -47,11 +50,11 @@ def test_the_optimizer_follows_torchs(name, tolerance):
         for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
             mine.grad = torch.randn_like(mine)
             other.grad = mine.grad / 4
-        optimizer.step(shards, rate, torch.tensor(4.0))
+        optimizer.step(shards, torch.tensor(rate), torch.tensor(4.0))
         for bad in (torch.nan, torch.inf):  # such a step must leave no trace
             for mine in ours.parameters():
                 mine.grad.view(-1)[0] = bad
-            optimizer.step(shards, rate, torch.tensor(bad))
+            optimizer.step(shards, torch.tensor(rate), torch.tensor(bad))
         for reference in optimizers:
             reference.param_groups[0]["lr"] = rate
             reference.step()

@@ -17,7 +17,7 @@ ORDER = [
     "inference",
     "model|data",
     "batch|pictures",
-    "config",
+    "config|device",
     "files|slurm",
     "allocator|console|errors|private",
 ]

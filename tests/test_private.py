@@ -38,10 +38,19 @@ def test_torchs():
     expected = torch.autograd.grad(F.layer_norm(x, [8], weight, eps=0), (x, weight), grad)
     torch.testing.assert_close(private.layer_norm_gradients(grad, x, mean, variance.rsqrt(), weight), expected)
 
+    output = private.addmm_relu(grad[:, 0], x, grad.T)
+    torch.testing.assert_close(output, F.linear(x, grad, grad[:, 0]).relu())
+    torch.testing.assert_close(private.relu_gradient(grad, y := x.relu()), *torch.autograd.grad(y, x, grad))
+
     values = [torch.ones(1)]
     private.add_each(values, [torch.tensor([3.0])])
     private.lerp_each(values, [torch.zeros(1)], 0.25)
     assert values == [3]
+    private.multiply_each(values, torch.tensor(4.0))
+    private.divide_each(values, torch.tensor(2.0))
+    assert values == [6]
+    private.copy_each(values, [torch.ones(1, dtype=torch.bfloat16)])
+    assert values == [1]
     private.zero_each(values)
     assert values == [0]
 

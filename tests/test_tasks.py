@@ -22,7 +22,7 @@ from seqloom.data.plan import Position
 from seqloom.diagnosis.doctor import examine
 from seqloom.inference.metrics import Accuracy
 from seqloom.trainer.bench import bench
-from seqloom.trainer.trial import Trial
+from seqloom.trainer.dry_run import DryRun
 
 each_task = pytest.mark.parametrize("task", PRESETS)
 VALID = {"classify": "valid.csv", "tag": "valid.conllu", "lm": "valid.txt", "image": "valid"}
@@ -188,7 +188,7 @@ def test_documents_keep_their_line_breaks_and_every_token(arguments, texts, tmp_
     preset, *settings = arguments(
         "lm", tmp_path, f"data.train.path={path}", "data.max_length=50", f"data.stream={stream}"
     )
-    ready = Trial.of(load_config(preset, settings))[0].prepared
+    ready = DryRun.of(load_config(preset, settings))[0].prepared
     pairs, tokenizer = next(ready.data.windows(1, Position())).pairs, ready.vocabulary.target
     assert pairs.lengths[:, 1].max() == 50
     assert pairs.batch(np.arange(len(pairs))).labels.tolist() == [

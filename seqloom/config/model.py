@@ -28,7 +28,7 @@ class ModelConfig(Section):
     norm_type: Literal["layer", "rms"] = "layer"
     """LayerNorm or RMSNorm."""
     positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
-    """`relative` is T5's bias on the attention scores, for which CUDA uses SDPA instead of flash attention."""
+    """`relative` is T5's bias on the attention scores, which rules out flash attention."""
     relative_buckets: Count = 32
     """The distances that `relative` tells apart."""
     relative_distance: Count = 128
@@ -56,7 +56,7 @@ class ModelConfig(Section):
     embedding_dropout: Fraction | None = None
     """On the embeddings, if not `model.dropout`."""
     attention_dropout: Fraction = 0.0
-    """On attention weights. Above 0, CUDA uses SDPA instead of flash attention."""
+    """On attention weights. Above 0, it rules out flash attention and FlexAttention."""
     ff_dropout: Fraction = 0.0
     """Inside the feed-forward block."""
 

@@ -90,16 +90,24 @@ class TrainConfig(Section):
 class HardwareConfig(Section):
     strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3"] = "auto"
     """`auto` is the first that fits; see [scaling](scaling.md)."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """`auto` is a CUDA GPU if there is one. On a Mac it is Apple's, `mps`, unless the trial finds the CPU faster."""
+    trial: bool | Literal["auto"] = "auto"
+    """Decide the next five keys by a [start-up trial](gpu.md#the-start-up-trial). `auto` is on with a GPU."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """fp16 has loss scaling. On a GPU, `auto` is bf16 if the card has it, and otherwise fp16. On a CPU, it times a
-    matrix product in bf16 and fp32, once for each run and processor. Weights stay in fp32."""
+    """Mixed precision: weights stay in fp32, and fp16 has loss scaling. Without the trial, `auto` is bf16 if the device
+    is faster in it, and otherwise fp32. A CPU is timed for that, once for each run and processor."""
+    attention: Literal["auto", "flash", "flex", "sdpa"] = "auto"
+    """The [attention kernel](gpu.md#the-paths). Without the trial, `auto` is `flash` where it is sure to run. A CPU has
+    only `sdpa`."""
     micro_tokens: Count | Literal["auto"] = "auto"
-    """The most source plus target tokens in one pass; accumulation follows from it. `auto` is the most that fits by
-    calculation, and on a CPU at most 768 MB or 5,120 tokens, whichever is more."""
+    """The most source plus target tokens in a micro-batch; gradient accumulation follows from it. `auto` is the most
+    that fits, by trial or else by calculation. On a CPU it is at most 768 MB or 5,120 tokens, whichever is more."""
     compile: bool | Literal["auto"] = "auto"
-    """`true` runs torch.compile on each layer, which needs a C++ compiler. `auto` is off. Not with `zero3`."""
-    cuda_graphs: bool = False
-    """Replay each pass as a [CUDA graph](scaling.md#on-a-gpu), which spares the host's time when passes are short."""
+    """Run torch.compile on each layer, which needs a C++ compiler. Without the trial, `auto` is off. Not with
+    `zero3`."""
+    cuda_graphs: bool | Literal["auto"] = "auto"
+    """Replay micro-batches and the optimizer as [CUDA graphs](gpu.md#the-paths). Without the trial, `auto` is off."""
     deterministic: bool = False
     """Only repeatable CUDA kernels. The CPU is repeatable without it."""
     offload_optimizer: bool = False
@@ -115,6 +123,11 @@ class HardwareConfig(Section):
     hang_minutes: NonNegativeFloat = 20
     """A run with no progress for this long prints its stacks and exits. At 0, only a wait of 30 minutes for another
     rank within an update ends it."""
+
+    @property
+    def asks_for_zero(self) -> bool:
+        offloads = self.offload_optimizer or self.offload_parameters
+        return self.strategy.startswith("zero") or offloads or self.deepspeed_config is not None
 
 
 class WandbConfig(Section):

@@ -1,6 +1,6 @@
 """Reads one share of each update, ahead of the training thread."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -27,11 +27,13 @@ def load_updates(
     share: int,
     shares: int,
     fill: Fill = round_tokens,
+    finish: Callable[[Batch], Batch] = lambda batch: batch,
 ) -> Iterator[Update]:
+    """`finish` does whatever else the model needs of a micro-batch, so that the training thread does not."""
     for update in updates(windows, batch_tokens):
         parts = micro_batches(update.lengths, shares, micro_tokens)
         mine = range(share, len(parts), shares)
-        batches = {index: update.pairs.batch(update.rows[parts[index]], fill) for index in mine}
+        batches = {index: finish(update.pairs.batch(update.rows[parts[index]], fill)) for index in mine}
         source, target = update.lengths.T
         yield Update(batches, int(target.sum()), int(source.sum()), update.end)
 

@@ -1,4 +1,4 @@
-"""Whether an experiment can learn: its data, its batches, its masks, and a trial on a few sentences."""
+"""Whether an experiment can learn: its data, its batches, its masks, and overfitting a few sentences."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -19,48 +19,54 @@ from seqloom.model.network import Network
 from seqloom.model.probes import output_shapes
 from seqloom.model.search import search
 from seqloom.model.transformer import Generative
+from seqloom.trainer.dry_run import DryRun
 from seqloom.trainer.engine import Engine, Hardware, Ranks, resolve_hardware
 from seqloom.trainer.engine.hardware import describe
 from seqloom.trainer.engine.memory import state_bytes, token_bytes
+from seqloom.trainer.engine.strategy import mixed_precision
 from seqloom.trainer.schedule import peak_rate
-from seqloom.trainer.trial import Trial
 
 _SHOWN_PAIRS, _SHOWN_TOKENS = 3, 14
-_TRIAL_PAIRS, _TRIAL_STEPS, _TRIAL_WARMUP, _LEAST_TRIAL_RATE = 20, 400, 40, 3e-4
+_OVERFIT_PAIRS, _OVERFIT_STEPS, _OVERFIT_WARMUP, _LEAST_OVERFIT_RATE = 20, 400, 40, 3e-4
 
 
-def check_experiment(config: RunConfig, ranks: Ranks, until_done: ExitStack) -> Iterator[Finding | str]:
+def check_experiment(
+    config: RunConfig, ranks: Ranks, hardware: Hardware | None, until_done: ExitStack
+) -> Iterator[Finding | str]:
+    """`hardware` is what the start-up trial chose, if there was one."""
     yield _warmup(config)
-    trial, warnings = ranks.on_main(lambda: _prepare(config))
-    config, prepared, origin = trial.config, trial.prepared, trial.origin
+    dry_run, warnings = ranks.on_main(lambda: _prepare(config))
+    config, prepared, origin = dry_run.config, dry_run.prepared, dry_run.origin
     remedy = "look at those lines in both files, and at the columns that data.train names"
     yield from (Finding("problem", "data", warning, remedy) for warning in warnings or ())
     if warnings == []:
         yield Finding("ok", "data", "the sides look neither identical nor shifted against each other")
 
-    hardware = resolve_hardware(config, ranks)
-    engine = Engine(ranks, _for_trial(config), hardware, trial.build, until_done, origin.weight if origin else None)
+    hardware = hardware or resolve_hardware(config, ranks)
+    engine = Engine(
+        ranks, _for_overfitting(config), hardware, dry_run.build, until_done, origin.weight if origin else None
+    )
     with closing(engine.updates(prepared.data, Position())) as updates:
         batch = next(iter(next(updates).batches.values()))
     model = engine.whole_model().eval()
     if isinstance(model, Generative):
         yield _show_batch(batch, prepared.vocabulary)
-    yield _show_shapes(model, batch.to(ranks.device))
+    yield _show_shapes(model, batch, hardware, ranks.device)
     yield Finding("ok", "hardware", describe(hardware, ranks))
     yield _size(config, engine, hardware)
     if isinstance(model, Generative):
         yield _labels(batch)
-        with torch.autocast(ranks.device.type, hardware.dtype, enabled=hardware.dtype != torch.float32):
+        with mixed_precision(ranks.device, hardware.dtype):
             leaks = _leaks(model, batch, ranks.device)
         yield leaks
     model.train()
     yield _overfit(engine, prepared.data)
 
 
-def _prepare(config: RunConfig) -> tuple[Trial, list[str] | None]:
+def _prepare(config: RunConfig) -> tuple[DryRun, list[str] | None]:
     """With the warnings about the sides, if they should be alike."""
-    trial, corpora = Trial.of(config)
-    return trial, corpora.warnings if corpora.reader.parallel else None
+    dry_run, corpora = DryRun.of(config)
+    return dry_run, corpora.warnings if corpora.reader.parallel else None
 
 
 def _warmup(config: RunConfig) -> Finding:
@@ -104,11 +110,11 @@ def _real_lengths(batch: Batch) -> Ints:
     return batch.target.lengths[batch.labels.numpy()[starts_of(batch.target.lengths)] != PAD]
 
 
-def _show_shapes(model: Network, batch: Batch) -> str:
+def _show_shapes(model: Network, batch: Batch, hardware: Hardware, device: torch.device) -> str:
+    with mixed_precision(device, hardware.dtype):  # which the batch's attention kernel may need
+        shapes = output_shapes(model, batch.to(device))
     rows = [("Part", "Output", "Parameters")]
-    rows += [
-        (name, str(list(shape)), f"{count:,}" if count else "") for name, shape, count in output_shapes(model, batch)
-    ]
+    rows += [(name, str(list(shape)), f"{count:,}" if count else "") for name, shape, count in shapes]
     return "".join(f"\n  {name:36}{shape:16}{count:>12}".rstrip() for name, shape, count in rows) + "\n"
 
 
@@ -116,7 +122,9 @@ def _size(config: RunConfig, engine: Engine, hardware: Hardware) -> Finding:
     settings, ranks = hardware.settings, engine.ranks.count
     state = state_bytes(engine.parameters, settings, ranks, bool(config.train.ema))
     activations = token_bytes(config, settings) * min(int(settings.micro_tokens), 2 * config.train.batch_tokens / ranks)
-    memory = f"{state / 2**20:,.0f} MB for the weights and their training, {activations / 2**20:,.0f} MB for a pass"
+    memory = (
+        f"{state / 2**20:,.0f} MB for the weights and their training, {activations / 2**20:,.0f} MB for a micro-batch"
+    )
     return Finding(
         "ok", "size", f"{engine.parameters:,} parameters. Expected memory on a rank, beside the libraries': {memory}"
     )
@@ -143,22 +151,22 @@ def _leaks(model: Network, batch: Batch, device: torch.device) -> Finding:
 
     source, target = batch.source, batch.target
     later = target.positions >= torch.from_numpy(np.repeat(target.lengths // 2, target.lengths))
-    trials = {
+    cases = {
         "the causal mask leaks: later target tokens reach earlier ones": (source, later),
         "the mask leaks between sentences": (changed(source, every_other(source)), every_other(target)),
     }
     before = model.states(batch.to(device)).cpu()
-    for text, (sources, altered) in trials.items():
+    for text, (sources, altered) in cases.items():
         after = model.states(Batch(sources, changed(target, altered), batch.labels).to(device)).cpu()
         if not torch.allclose(before[~altered], after[~altered], rtol=0, atol=1e-4):
             return Finding("problem", "masks", text, "see seqloom/model/attention.py, and `seqloom plot masks`")
     return Finding("ok", "masks", "no token sees a later one, or another sentence")
 
 
-def _for_trial(config: RunConfig) -> RunConfig:
+def _for_overfitting(config: RunConfig) -> RunConfig:
     """The run's own optimizer and peak rate, reached quickly, with nothing that resists overfitting."""
-    rate = {"lr": max(peak_rate(config), _LEAST_TRIAL_RATE), "lr_factor": None, "warmup": _TRIAL_WARMUP}
-    config = config.with_settings("train", steps=_TRIAL_STEPS, cooldown=0, label_smoothing=0, ema=0, **rate)
+    rate = {"lr": max(peak_rate(config), _LEAST_OVERFIT_RATE), "lr_factor": None, "warmup": _OVERFIT_WARMUP}
+    config = config.with_settings("train", steps=_OVERFIT_STEPS, cooldown=0, label_smoothing=0, ema=0, **rate)
     return config.with_settings("model", dropout=0, embedding_dropout=0, attention_dropout=0, ff_dropout=0)
 
 
@@ -167,7 +175,7 @@ def _overfit(engine: Engine, data: TrainingData) -> Finding:
     pairs = _distinct_pairs(window, isinstance(engine.model, Generative))
     rows, tokens = np.arange(len(pairs)), int(pairs.lengths[:, 1].sum())
     update = next(engine.load([Window.of(pairs, rows, 0)] * 2, tokens))
-    for step in range(1, _TRIAL_STEPS + 1):
+    for step in range(1, _OVERFIT_STEPS + 1):
         outcome = engine.step(step, update)
         if (outcome.accuracy == 1 and outcome.nll < 0.1) or not isfinite(outcome.loss):
             break
@@ -196,4 +204,4 @@ def _distinct_pairs(window: Window, writes_text: bool) -> Pairs:
         pair = window.pairs.take(np.array([row]))
         if not (writes_text and by_source and UNK in pair.tokens[pair.lengths[0, 0] :]):
             by_source[pair.tokens[: pair.lengths[0, 0]].tobytes()] = pair
-    return Pairs.join(sorted(by_source.values(), key=lambda pair: len(pair.tokens))[:_TRIAL_PAIRS])
+    return Pairs.join(sorted(by_source.values(), key=lambda pair: len(pair.tokens))[:_OVERFIT_PAIRS])

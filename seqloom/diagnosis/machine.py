@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from seqloom.config import RunConfig
+from seqloom.config import HardwareConfig, RunConfig
 from seqloom.diagnosis.findings import Finding
 from seqloom.tracking import session
 from seqloom.trainer.engine import Ranks
@@ -28,13 +28,14 @@ def check_machine(config: RunConfig | None, ranks: Ranks) -> Iterator[Finding]:
     elif config and config.hardware.precision == "bf16":
         yield Finding("problem", "bf16", "it is asked for, and is slow here", "set hardware.precision=auto")
     else:
-        yield Finding("note", "bf16", f"slow here, so `auto` takes {'fp16' if ranks.device.type == 'cuda' else 'fp32'}")
+        yield Finding("note", "bf16", "slow here, so `auto` does not take it")
     yield collective(ranks) if ranks.count > 1 else _trial_of_ranks()
     yield from ranks.on_main(lambda: [_deepspeed(config), _wandb(config), _disk(config)])
 
 
 def collective(ranks: Ranks) -> Finding:
-    total = float(ranks.add_up(torch.full((2**18,), ranks.rank + 1.0, device=ranks.device)).mean())
+    ranks.use_device()
+    total = float(ranks.all_reduce_sum(torch.full((2**18,), ranks.rank + 1.0, device=ranks.device)).mean())
     if total == ranks.count * (ranks.count + 1) / 2:
         return Finding("ok", "ranks", f"{ranks.count} {ranks.device.type} ranks summed a tensor rightly")
     return Finding("problem", "ranks", f"{ranks.count} ranks came to a wrong sum", "try NCCL_P2P_DISABLE=1")
@@ -66,6 +67,8 @@ def _devices() -> Iterator[Finding]:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         remedy = "unset CUDA_VISIBLE_DEVICES" if hidden else "update the driver, or install a torch for an older CUDA"
         yield Finding("problem", "GPUs", "the driver has some, and torch sees none", remedy)
+    elif torch.backends.mps.is_available():
+        yield Finding("ok", "GPUs", "Apple's")
     else:
         yield Finding("note", "GPUs", f"none, so training runs on {torch.get_num_threads()} CPU threads")
 
@@ -77,11 +80,17 @@ def _gpu(index: int) -> Finding:
         free = torch.cuda.mem_get_info(index)[0]
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
-        return Finding("problem", f"GPU {index}", f"{card.name}: {cause}", "install a torch built for this card")
+        return Finding("problem", f"GPU {index}", f"{card.name}: {cause}", _build_for(card.major, card.minor))
     text = f"{card.name}, {free / 2**30:.0f} of {card.total_memory / 2**30:.0f} GB free"
     if free < 0.75 * card.total_memory:
         return Finding("note", f"GPU {index}", text, "end the other jobs on it, or set hardware.memory_gb")
     return Finding("ok", f"GPU {index}", text)
+
+
+def _build_for(major: int, minor: int) -> str:
+    if (major, minor) < (7, 5):  # a V100 or P100, which the builds for CUDA 12.8 and later leave out
+        return "install the CUDA 12.6 build of torch, from download.pytorch.org/whl/cu126"
+    return "install a torch built for this card"
 
 
 def _trial_of_ranks() -> Finding:
@@ -152,7 +161,7 @@ def _last_line(result: subprocess.CompletedProcess[str]) -> str:
 
 
 if __name__ == "__main__":  # one rank of the trial
-    trial_ranks = Ranks(hang_minutes=1)
+    trial_ranks = Ranks(HardwareConfig())
     with trial_ranks.together():
         finding = collective(trial_ranks)
     if trial_ranks.is_main:

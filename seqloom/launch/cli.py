@@ -50,10 +50,10 @@ def data(config: Config, overrides: Overrides = None, as_json: AsJson = False) -
         raise SeqloomError("data.stream has no store to prepare: set data.stream=false to make one and see its report")
 
     from seqloom.data.report import as_text, report
-    from seqloom.trainer.trial import Trial
+    from seqloom.trainer.dry_run import DryRun
 
-    trial, surveyed = Trial.of(settings)
-    facts = report(trial.config, surveyed, trial.prepared)
+    dry_run, surveyed = DryRun.of(settings)
+    facts = report(dry_run.config, surveyed, dry_run.prepared)
     print(json.dumps(facts) if as_json else as_text(facts))
 
 

@@ -27,7 +27,7 @@ Beam = Annotated[int | None, Option(help="Hypotheses per sentence; 1 is greedy. 
 LengthPenalty = Annotated[float | None, Option(help="Scores are divided by length to this power.  [default: 1]")]
 BatchTokens = Annotated[int | None, Option(help="Source tokens times beam, in one batch.  [default: 8192]")]
 Prefix = Annotated[str | None, Option(help="One that the model was trained with, to put before each line.")]
-Device = Annotated[str | None, Option(help="Such as cpu or cuda:1.  [default: the GPU, if there is one]")]
+Device = Annotated[str | None, Option(help="Such as cpu, cuda:1 or mps.  [default: a CUDA GPU, if there is one]")]
 Sample = Annotated[bool, Option("--sample", help="Draw each token by its probability, with no beam.")]
 Temperature = Annotated[float | None, Option(help="Of sampling.  [default: 1]")]
 TopK = Annotated[int | None, Option(help="Sample among this many tokens.")]

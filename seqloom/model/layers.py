@@ -4,14 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqloom.config import ModelConfig
 from seqloom.model.attention import Attend
-from seqloom.model.linear import Linear
-from seqloom.model.pointwise import Dropout, RMSNorm
+from seqloom.model.linear import Linear, compute_dtype, project
+from seqloom.model.pointwise import Dropout, RMSNorm, with_cast
 from seqloom.model.positions import Rotation
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -35,8 +34,7 @@ def make_norm(config: ModelConfig) -> nn.Module:
 
 def in_compute_precision(x: Tensor) -> Tensor:
     """Cast once for all the projections of `x`. Autocast would make and keep a copy for each."""
-    device = x.device.type
-    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+    return x.to(compute_dtype(x.device, x.dtype))
 
 
 class MultiHeadAttention(nn.Module):
@@ -49,16 +47,23 @@ class MultiHeadAttention(nn.Module):
         self.value = Linear(config.d_model, width, config.bias)
         self.output = Linear(width, config.d_model, config.bias)
 
-    def remember(self, context: Tensor) -> KeyValue:
-        """[tokens, d_model] -> keys and values, each [tokens, heads, head_dim]."""
-        return KeyValue(*(project(context).unflatten(-1, self.head_shape) for project in (self.key, self.value)))
+    @property
+    def qkv(self) -> list[Linear]:
+        return [self.query, self.key, self.value]
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        """[tokens, heads * head_dim] -> [tokens, heads, head_dim]."""
+        return x.unflatten(-1, self.head_shape)
 
     def forward(
         self, x: Tensor, attend: Attend, rotate: Rotation | None = None, memory: KeyValue | None = None
     ) -> Tensor:
-        """[tokens, d_model] -> the same. Attends to `memory`, or without one to `x` itself."""
-        query = self.query(x).unflatten(-1, self.head_shape)
-        key, value = memory or self.remember(x)
+        """[tokens, d_model] -> the same. Cross-attention to `memory`, or without one self-attention."""
+        if memory is None:
+            query, key, value = (self.split_heads(each) for each in project(x, self.qkv))
+        else:
+            query = self.split_heads(self.query(x))
+            key, value = memory
         if rotate:
             query, key = rotate(query), rotate(key)
         return self.output(attend(query, key, value).flatten(1))
@@ -75,11 +80,14 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[tokens, d_model] -> [tokens, d_ff] -> [tokens, d_model]."""
-        hidden = self.up(x)
+        if self.gate is not None:
+            gate, up = project(x, [self.gate, self.up])
+            return self.down(self.dropout(self.activation(gate) * up))
+        if self.activation is F.relu and not self.dropout.full_rate:
+            return self.down(self.up(x, relu=True))
         if self.activation is F.relu:  # it commutes with dropout, and in this order one tensor fewer is kept
-            return self.down(self.dropout(hidden).relu_())
-        hidden = self.activation(hidden) if self.gate is None else self.activation(self.gate(x)) * hidden
-        return self.down(self.dropout(hidden))
+            return self.down(self.dropout(self.up(x)).relu_())
+        return self.down(self.dropout(self.activation(self.up(x))))
 
 
 class Residual(nn.Module):
@@ -94,7 +102,11 @@ class Residual(nn.Module):
 
     def forward(self, x: Tensor, sublayer: nn.Module, *arguments: object) -> Tensor:
         """[tokens, d_model] -> the same."""
-        output = sublayer(in_compute_precision(self.input_norm(x)), *arguments)
+        if isinstance(self.input_norm, nn.Identity):
+            x, sublayer_input = with_cast(x, compute_dtype(x.device, x.dtype))
+        else:
+            sublayer_input = in_compute_precision(self.input_norm(x))
+        output = sublayer(sublayer_input, *arguments)
         return self.sum_norm(self.dropout(self.output_norm(output), onto=x))
 
 
@@ -122,7 +134,7 @@ class DecoderLayer(nn.Module):
     def forward(
         self, x: Tensor, attend_past: Attend, rotate: Rotation | None, attend_source: Attend, memory: KeyValue
     ) -> Tensor:
-        """[target tokens, d_model] -> the same. `memory` is the source as this layer remembers it."""
+        """[target tokens, d_model] -> the same. `memory` has the source's keys and values for this layer."""
         x = self.self_residual(x, self.self_attention, attend_past, rotate)
         x = self.cross_residual(x, self.cross_attention, attend_source, None, memory)
         return self.feed_residual(x, self.feed_forward)

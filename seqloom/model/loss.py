@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from seqloom.batch import PAD
+from seqloom.device import backend_of
 from seqloom.model.linear import linear
 
-# Logits in one chunk: they should stay in the CPU's cache, or keep a GPU busy.
-_CPU_CHUNK, _GPU_CHUNK = 2**23, 2**27
 _MIN_ROWS = 1024  # each chunk also costs a pass over the weight's gradient
 _MAX_ROWS = 4096  # in fp16, a sum over more could overflow at any loss scale
 _ROWS_ADDED_AT_ONCE = 1024
@@ -32,13 +31,14 @@ def smoothed_cross_entropy(
     label_smoothing=smoothing)` over the classes from `first` on, and never holds more than a chunk of the logits.
     """
     with torch.autocast(states.device.type, enabled=False):
-        real, classes = (labels != PAD).to(weight.dtype), (labels - first).clamp(min=0)
+        real = (labels != PAD).to(weight.dtype)
+        classes = (labels - first).clamp(min=0) if first else labels
         return Loss(*_ChunkedLoss.apply(states, weight, bias, classes, real, smoothing, first, torch.is_grad_enabled()))
 
 
 def _chunk_rows(states: Tensor, vocab: int) -> int:
     """Even chunks, because a short last one would cost a whole pass over the weight's gradient."""
-    rows = min(_MAX_ROWS, max(_MIN_ROWS, (_CPU_CHUNK if states.is_cpu else _GPU_CHUNK) / vocab))
+    rows = min(_MAX_ROWS, max(_MIN_ROWS, backend_of(states.device).logits_per_chunk / vocab))
     chunks = max(1, round(len(states) / rows))
     return math.ceil(len(states) / chunks / 64) * 64
 
@@ -58,63 +58,90 @@ class _ChunkedLoss(torch.autograd.Function):
         first: int,
         learn: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        narrow_weight, wide, classes = weight[first:].to(states.dtype), weight.dtype, len(weight) - first
-        wanted = learn and ctx.needs_input_grad[1]
-        loss, grad_states, grad_weight, grad_bias = _smoothing(states, weight, bias, real, smoothing, first, wanted)
-        log_probs, hits = real.clone(), real.clone()
-        rows = _chunk_rows(states, classes)
-        buffer = states.new_empty(min(rows, len(states)) if learn else 0, classes)  # of a chunk's logits
+        cast_weight = weight[first:].to(states.dtype)
+        cast_bias = None if bias is None else bias[first:].to(states.dtype)
+        learns_weight = learn and ctx.needs_input_grad[1]
+        loss, grad_state, grad_weight, grad_bias = _smoothing(
+            states, weight, bias, real, smoothing, first, learns_weight
+        )
+
+        # The chunks fill these in. Whatever needs no logits is done after them, for all tokens at once.
+        found = states.new_empty(3, len(states))
+        top_logit, label_logit, top_probability = found
+        rows = _chunk_rows(states, len(cast_weight))
+        row_numbers = torch.arange(rows, device=states.device)
+        if learn:
+            chunk_logits = states.new_empty(min(rows, len(states)), len(cast_weight))
+            grad_states = torch.empty_like(states)
+            counted = real[:, None].to(states.dtype)
+            counted_states = states * counted
         for start in range(0, len(states), rows):
             chunk = slice(start, start + rows)
-            x, counted = states[chunk], real[chunk]
-            logits = torch.mm(x, narrow_weight.T, out=buffer[: len(x)]) if learn else linear(x, narrow_weight)
-            if bias is not None:
-                logits += bias[first:].to(x.dtype)
-            label = torch.arange(len(x), device=x.device), labels[chunk]  # `scatter_` would copy 16-bit logits
-            top, right = logits.amax(-1), logits[label].to(wide)
+            x = states[chunk]
+            logits = torch.mm(x, cast_weight.T, out=chunk_logits[: len(x)]) if learn else linear(x, cast_weight)
+            if cast_bias is not None:
+                logits += cast_bias
+            label = row_numbers[: len(x)], labels[chunk]  # `scatter_` would copy 16-bit logits
+            torch.amax(logits, -1, out=top_logit[chunk])
+            label_logit[chunk] = logits[label]
             probabilities = torch.softmax(logits, -1, out=logits)
             # The top probability cannot underflow, unlike the label's. Floats above zero sort as their bits do.
-            top_probability = probabilities.view(_BITS[x.element_size()]).amax(-1).view(x.dtype)
-            logsumexp = top - top_probability.to(wide).log()
-            loss += (logsumexp - (1 - smoothing) * right) @ counted
-            log_probs[chunk] *= right - logsumexp
-            hits[chunk] *= right >= top
+            bits = _BITS[x.element_size()]
+            torch.amax(probabilities.view(bits), -1, out=top_probability[chunk].view(bits))
             if learn:
-                probabilities[label] = (probabilities[label].to(wide) - (1 - smoothing)).to(x.dtype)
-                grad_logits, counted = probabilities, counted[:, None].to(x.dtype)
-                grad_states[chunk] += (grad_logits @ narrow_weight).mul_(counted)
+                # `real` makes the subtraction fp32, in which 1 - smoothing is not rounded.
+                probabilities[label] = probabilities[label].sub_(real[chunk], alpha=1 - smoothing)
+                grad_logits = probabilities
+                torch.mm(grad_logits, cast_weight, out=grad_states[chunk])
                 if grad_weight is not None:
-                    _add_in_parts(grad_weight[first:], grad_logits.T @ (x * counted))
+                    _add_in_parts(grad_weight[first:], grad_logits.T @ counted_states[chunk])
                 if grad_bias is not None:
-                    grad_bias[first:] += (counted.T @ grad_logits)[0]
-        ctx.save_for_backward(grad_states, grad_weight, grad_bias)
+                    grad_bias[first:].add_((counted[chunk].T @ grad_logits)[0])
+
+        top_logit, label_logit, top_probability = found.to(weight.dtype)
+        logsumexp = top_logit - top_probability.log()
+        loss += logsumexp.sub(label_logit, alpha=1 - smoothing) @ real
+        log_probs = (label_logit - logsumexp) * real
+        hits = (label_logit >= top_logit) * real
+        if learn:
+            ctx.save_for_backward(grad_states + grad_state, real, grad_weight, grad_bias)
         ctx.mark_non_differentiable(log_probs, hits)
+        ctx.set_materialize_grads(False)
         return loss, log_probs, hits
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if each is None else each.mul_(grad) for each in ctx.saved_tensors), *[None] * 5
+        grad_states, real, *others = ctx.saved_tensors
+        grad_weight, grad_bias = (None if each is None else each.mul_(grad) for each in others)
+        return grad_states.mul_((real * grad)[:, None]), grad_weight, grad_bias, *[None] * 5
 
 
 def _smoothing(
     states: Tensor, weight: Tensor, bias: Tensor | None, real: Tensor, smoothing: float, first: int, of_weight: bool
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Its part of the loss, and of the gradients. It needs only the mean logit, which is that of the mean embedding."""
-    all_states, mean_embedding, classes = real @ states.to(weight.dtype), weight[first:].mean(0), len(weight) - first
-    loss, grad_weight, grad_bias = -smoothing * all_states @ mean_embedding, None, None
+    """Label smoothing's part of the loss, and of the gradients of any one state, the weight and the bias.
+
+    It needs only the mean logit, which is that of the mean embedding.
+    """
+    classes = len(weight) - first
+    all_states = real @ states.to(weight.dtype)
+    grad_state = -smoothing * weight[first:].mean(0)
+    loss = all_states @ grad_state
+    grad_weight = grad_bias = None
     if of_weight:
         grad_weight = (-smoothing / classes * all_states).repeat(len(weight), 1)
-        grad_weight[:first] = 0
+        if first:
+            grad_weight[:first].zero_()
     if bias is not None:
         loss -= smoothing * real.sum() * bias[first:].mean()
         grad_bias = (-smoothing / classes * real.sum()).repeat(len(bias))
-        grad_bias[:first] = 0
-    return loss, torch.outer(real, -smoothing * mean_embedding), grad_weight, grad_bias
+        grad_bias[:first].zero_()
+    return loss, grad_state, grad_weight, grad_bias
 
 
 def _add_in_parts(total: Tensor, more: Tensor) -> None:
     """On the CPU, adding 16 bits to 32 makes a 32-bit copy."""
-    rows = _ROWS_ADDED_AT_ONCE if total.is_cpu else len(total)
+    rows = len(total) if backend_of(total.device).is_accelerator else _ROWS_ADDED_AT_ONCE
     for part, addend in zip(total.split(rows), more.split(rows), strict=True):
         part += addend

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from seqloom.batch import Batch, Packed, round_tokens
+from seqloom.batch import Batch, Fill, Packed, round_tokens
 from seqloom.config import ModelConfig
 from seqloom.model.attention import Attend, within_sentences
-from seqloom.model.layers import in_compute_precision, make_norm
-from seqloom.model.linear import Embedding, linear
+from seqloom.model.kernels.fused_linear import WeightCasts
+from seqloom.model.layers import DecoderLayer, EncoderLayer, FeedForward, in_compute_precision, make_norm
+from seqloom.model.linear import Embedding, Linear, linear
 from seqloom.model.loss import Loss, smoothed_cross_entropy
 from seqloom.model.pointwise import Dropout
 from seqloom.model.positions import PositionalEncoding
@@ -57,9 +58,8 @@ class Stack(nn.Module):
             queries,
             queries if others is None else others,
             heads=self.config.heads,
-            head_dim=self.config.head_dim,
             causal=self.causal and others is None,
-            dropout=self.attention_dropout.p if self.training else 0.0,
+            dropout=self.attention_dropout.p if self.training and self.attention_dropout.full_rate else None,
             relative=self.positions.relative if others is None else None,
         )
 
@@ -87,9 +87,9 @@ class Network(nn.Module):
         """What each label is predicted from: [labels, d_model]."""
         raise NotImplementedError
 
-    def filler(self) -> Batch:
+    def filler(self, fill: Fill = round_tokens) -> Batch:
         """A batch that has no loss."""
-        return Batch.from_lists([], [], round_tokens)
+        return Batch.from_lists([], [], fill)
 
     def logits(self, states: Tensor) -> Tensor:
         """[rows, d_model] -> [rows, vocab], for inference. Training never holds them all."""
@@ -116,18 +116,35 @@ class Network(nn.Module):
         """Set every kind of dropout to `share` of its configured rate."""
         if share != self.dropout_share:
             self.dropout_share = share
-            for dropout in self._dropouts():
+            for dropout in self.dropouts():
                 dropout.set_share(share)
+
+    def fusable_layers(self) -> list[list[Linear]]:
+        """The groups of linear layers that the forward pass hands to `project`."""
+        groups = []
+        for module in self.modules():
+            if isinstance(module, EncoderLayer | DecoderLayer):
+                groups.append(module.self_attention.qkv)
+            if isinstance(module, FeedForward) and module.gate is not None:
+                groups.append([module.gate, module.up])
+        return groups
+
+    def fuse_layers(self, dtype: torch.dtype) -> WeightCasts:
+        """For training in mixed precision, once the model is on its device. The caller must refresh the casts."""
+        groups = self.fusable_layers()
+        grouped = {layer for group in groups for layer in group}
+        alone = [[module] for module in self.modules() if isinstance(module, Linear) and module not in grouped]
+        return WeightCasts([*groups, *alone], dtype)
 
     def compile_layers(self, **options: Any) -> None:
         """For training, once the model is on its device. All layers of a kind, and all shapes, share a compilation."""
         compiled = with_sizes_apart(torch.compile(_call, dynamic=True, **options))
         for stack in self.stacks:
             stack.train_layer = compiled
-        for dropout in self._dropouts():
+        for dropout in self.dropouts():
             dropout.live_rate = torch.full((), dropout.p, device=self.output_weight.device)
 
-    def _dropouts(self) -> list[Dropout]:
+    def dropouts(self) -> list[Dropout]:
         return [module for module in self.modules() if isinstance(module, Dropout) and module.full_rate]
 
 

@@ -1,4 +1,4 @@
-"""Dropout and RMSNorm, which torch runs slowly on the CPU. Elsewhere they are torch's own."""
+"""Dropout, RMSNorm and casts, in fewer or faster kernels than torch's own. Compiled code uses the plain forms."""
 
 from typing import Any
 
@@ -6,11 +6,31 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from seqloom.device import backend_of, scalar_zero
 from seqloom.private import layer_norm_gradients
 
 
 def _is_eager_cpu(x: Tensor) -> bool:
-    return x.is_cpu and not torch.compiler.is_compiling()
+    return not backend_of(x.device).is_accelerator and not torch.compiler.is_compiling()
+
+
+def with_cast(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """`x`, and `x` in `dtype`."""
+    if x.dtype == dtype or torch.compiler.is_compiling():
+        return x, x.to(dtype)
+    return _WithCast.apply(x, dtype)
+
+
+class _WithCast(torch.autograd.Function):
+    """Its gradient is one addition of mixed types, where autograd would cast and then add."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return x, x.to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, cast_grad: Tensor) -> tuple[Tensor, None]:
+        return grad + cast_grad, None
 
 
 class Dropout(nn.Dropout):
@@ -21,9 +41,13 @@ class Dropout(nn.Dropout):
 
     def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
         """`x` with dropout, plus `onto`."""
-        if self.training and _is_eager_cpu(x) and self.p:
-            return _Masked.apply(x, onto, *_draw_mask(x, self.p))
-        if self.training and self.live_rate is not None and torch.compiler.is_compiling():
+        is_compiling = torch.compiler.is_compiling()
+        if self.training and not is_compiling and self.p:
+            if _is_eager_cpu(x):
+                return _Masked.apply(x, onto, *_draw_mask(x, self.p))
+            if onto is not None and onto.dtype != x.dtype:
+                return _DropoutOntoFp32.apply(x, onto, self.p)
+        if self.training and is_compiling and self.live_rate is not None:
             x = (x * (torch.rand(x.shape, device=x.device) >= self.live_rate) / (1 - self.live_rate)).to(x.dtype)
         else:
             x = super().forward(x)
@@ -33,6 +57,23 @@ class Dropout(nn.Dropout):
         self.p = share * self.full_rate
         if self.live_rate is not None:
             self.live_rate.fill_(self.p)
+
+
+class _DropoutOntoFp32(torch.autograd.Function):
+    """onto + dropout(x) on a GPU, for 16-bit `x`. One kernel masks the gradient and casts it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, onto: Tensor, rate: float) -> Tensor:
+        dropped, keep = torch.native_dropout(x, rate, True)
+        ctx.save_for_backward(keep)
+        ctx.scale, ctx.dtype = 1 / (1 - rate), x.dtype
+        return onto + dropped
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        [keep] = ctx.saved_tensors
+        masked = torch.empty_like(grad, dtype=ctx.dtype)
+        return torch.addcmul(scalar_zero(grad.device), grad, keep, value=ctx.scale, out=masked), grad, None
 
 
 def dropped_out(x: Tensor, rate: float) -> Tensor:

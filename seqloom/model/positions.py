@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from seqloom.config import ModelConfig
-from seqloom.model.linear import Embedding
+from seqloom.model.linear import Embedding, compute_dtype
 
 
 class Rotation(NamedTuple):
@@ -54,7 +54,7 @@ class PositionalEncoding(nn.Module):
             return x + self.table(positions), None
         table = sinusoids(positions, self.width, x.dtype)
         if self.rotary:
-            sin, cos = table[:, None].chunk(2, -1)
+            sin, cos = table[:, None].to(compute_dtype(x.device, x.dtype)).chunk(2, -1)  # once, for all layers
             return x, Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
         return x + table, None
 

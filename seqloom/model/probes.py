@@ -27,7 +27,7 @@ def source_attention(model: Transformer, pair: Batch) -> Tensor:
 def visible(queries: Packed, keys: Packed, causal: bool = False) -> Tensor:
     """[queries, keys]: which keys reach each query, as measured through the attention that training uses."""
     width = len(keys.ids)
-    attend = within_sentences(queries, keys, heads=1, head_dim=width, causal=causal)
+    attend = within_sentences(queries, keys, heads=1, causal=causal)
     marks = torch.eye(width)[:, None]
     return attend(torch.zeros(len(queries.ids), 1, width), marks * 0, marks)[:, 0] > 0
 

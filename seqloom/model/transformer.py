@@ -1,6 +1,7 @@
 """The encoder-decoder, and the decoder alone. One definition of each serves training, scoring and cached decoding."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from torch import Tensor
 
@@ -8,6 +9,7 @@ from seqloom.batch import Batch, Packed
 from seqloom.config import ModelConfig
 from seqloom.model.attention import Attend
 from seqloom.model.layers import DecoderLayer, EncoderLayer, KeyValue
+from seqloom.model.linear import Linear, project
 from seqloom.model.network import Network, Stack
 
 
@@ -33,7 +35,17 @@ class Transformer(Network):
     def encode(self, source: Packed) -> list[KeyValue]:
         """The source as each decoder layer attends to it: [source tokens, heads, head_dim]."""
         x = self.encoder(self.embedding("source")(source.ids), source)
-        return [layer.cross_attention.remember(x) for layer in self.decoder.layers]  # type: ignore[union-attr, operator]
+        projected = [each.unflatten(-1, (self.config.heads, -1)) for each in project(x, self._cross_kv)]
+        return [KeyValue(key, value) for key, value in zip(projected[::2], projected[1::2], strict=True)]
+
+    def fusable_layers(self) -> list[list[Linear]]:
+        return [self._cross_kv, *super().fusable_layers()]
+
+    @property
+    def _cross_kv(self) -> list[Linear]:
+        """The key and value projections of every cross-attention, which all read the encoder's output."""
+        attentions = [cast(DecoderLayer, layer).cross_attention for layer in self.decoder.layers]
+        return [projection for attention in attentions for projection in (attention.key, attention.value)]
 
     def decode(
         self,

@@ -17,7 +17,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from seqloom.batch import UNK, Batch
+from seqloom.batch import UNK, Batch, Fill, round_tokens
 from seqloom.config import ModelConfig, RunConfig, SearchConfig
 from seqloom.config.data import AnyCorpus, Table, TextFiles
 from seqloom.data.pairs import Pairs
@@ -104,8 +104,8 @@ class VisionTransformer(PooledEncoder):
     def add_parts(self, vocabulary: Vocabulary) -> None:
         self.patches = Linear(_patch_values(self.config), self.config.d_model)
 
-    def filler(self) -> Batch:
-        batch = super().filler()
+    def filler(self, fill: Fill = round_tokens) -> Batch:
+        batch = super().filler(fill)
         return replace(batch, features=torch.zeros(len(batch.source.ids), self.patches.in_features, dtype=torch.uint8))
 
     def embed(self, batch: Batch) -> Tensor:

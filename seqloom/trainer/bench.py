@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,14 +17,13 @@ from seqloom.data.loader import Update
 from seqloom.data.pairs import Pairs
 from seqloom.data.plan import Position, TrainingData
 from seqloom.data.store import Store, StoreWriter
-from seqloom.inference.folder import StoredModel
 from seqloom.inference.translator import Translator
 from seqloom.model.transformer import Transformer
-from seqloom.trainer.engine import Engine, Ranks, resolve_hardware
+from seqloom.trainer.dry_run import DryRun
+from seqloom.trainer.engine import Engine, Hardware, Ranks, resolve_hardware
 from seqloom.trainer.engine.hardware import describe
-from seqloom.trainer.engine.update import Build
+from seqloom.trainer.engine.trial import Workload, run_trial
 from seqloom.trainer.meters import Meters
-from seqloom.trainer.trial import Trial
 
 
 def bench(config: RunConfig, seconds: float) -> dict[str, float] | None:
@@ -38,20 +38,39 @@ def bench(config: RunConfig, seconds: float) -> dict[str, float] | None:
 
 @contextmanager
 def training(config: RunConfig) -> Iterator[tuple[Engine, Iterator[Update]]]:
-    ranks = Ranks(config.hardware.hang_minutes)
+    ranks = Ranks(config.hardware)
     with ranks.together(), ExitStack() as until_done:
-        config, data, build, origin = ranks.on_main(lambda: _prepare(config, until_done))
-        hardware = resolve_hardware(config, ranks)
-        ranks.on_main(lambda: say(describe(hardware, ranks)))
-        engine = Engine(ranks, config, hardware, build, until_done, origin.weight if origin else None)
+        hardware, workload, data = _begin(config, ranks, until_done)
+        engine = Engine(ranks, workload.config, hardware, workload.build, until_done, workload.weights)
         yield engine, until_done.enter_context(closing(engine.updates(data, Position())))
 
 
-def _prepare(run: RunConfig, until: ExitStack) -> tuple[RunConfig, TrainingData, Build, StoredModel | None]:
+def _begin(config: RunConfig, ranks: Ranks, until_done: ExitStack) -> tuple[Hardware, Workload, TrainingData]:
+    job = ranks.on_main(lambda: prepare_job(config, until_done))
+    hardware, workload = resolve_hardware(job.config, ranks), job.workload()
+    if hardware.settings.trial:
+        hardware, _, report = run_trial(workload, hardware, ranks)
+        ranks.on_main(lambda: say(str(report)))
+    ranks.on_main(lambda: say(describe(hardware, ranks)))
+    return hardware, workload, job.data
+
+
+@dataclass(frozen=True)
+class RandomTokens:
+    """Stands in for a `DryRun` where there is no corpus."""
+
+    config: RunConfig
+    data: TrainingData
+
+    def workload(self) -> Workload:
+        build = partial(_for_random_tokens, self.config.data)
+        return Workload(self.config, build, *Workload.sample(self.data, self.config.seed))
+
+
+def prepare_job(run: RunConfig, until: ExitStack) -> DryRun | RandomTokens:
     scratch, config = Path(until.enter_context(TemporaryDirectory())), run.data
     if config.train or run.model.init or run.task != "translate":
-        trial, _ = Trial.of(run.with_settings("data", cache=config.cache or scratch))
-        return trial.config, trial.prepared.data, trial.build, trial.origin
+        return DryRun.of(run.with_settings("data", cache=config.cache or scratch))[0]
     say("No data.train: timing random tokens, about 30 to a sentence")
     random = np.random.default_rng(0)
     lengths = random.gamma(3, 10, (20_000, 1)) * random.normal(1, 0.12, (20_000, 2))
@@ -61,7 +80,7 @@ def _prepare(run: RunConfig, until: ExitStack) -> tuple[RunConfig, TrainingData,
     with StoreWriter(scratch, 1, "int32") as writer:
         writer.add(0, Pairs.of(tokens, lengths))
         writer.finish()
-    return Translator.settle(run), Store(scratch), partial(_for_random_tokens, config), None
+    return RandomTokens(Translator.settle(run), Store(scratch))
 
 
 def _for_random_tokens(data: DataConfig, model: ModelConfig, seed: int) -> Transformer:

@@ -20,7 +20,6 @@ from seqloom.files import commit, delete, read_json, reading, scratch_for, write
 from seqloom.inference.folder import save_model, save_tensors
 from seqloom.inference.predictor import Predictor
 from seqloom.trainer.engine import Engine
-from seqloom.trainer.engine.ranks import Channel
 from seqloom.trainer.engine.update import LossScale
 
 MANIFEST = "checkpoint.json"
@@ -64,7 +63,7 @@ class Checkpoint:
         optimizer = engine.optimizer
         wanted: dict[str, tuple[int, Tensor]] = {}
         for shard, moments in optimizer.state.items():
-            wanted |= {f"{shard.name}/{moment}": (shard.start, values) for moment, values in moments.items()}
+            wanted |= {f"{shard.name}/{moment}": (shard.start, values.view(-1)) for moment, values in moments.items()}
         for name in filter(lambda name: name.startswith("optimizer-"), self.files):
             with safe_open(self.folder / name, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
@@ -86,25 +85,25 @@ class CheckpointWriter:
         self, engine: Engine, predictor: Predictor[Any], digests: dict[str, str], until_done: ExitStack
     ) -> None:
         self.engine, self.predictor, self.digests = engine, predictor, digests
-        self._channel = Channel(engine.ranks.rank, engine.ranks.count)
+        self._channel = engine.ranks.new_channel()
         self._thread = until_done.enter_context(ThreadPoolExecutor(1, thread_name_prefix="checkpoint"))
         self._writing: Future[None] | None = None
 
     def save(
         self, folder: Path, position: dict[str, Any], best: dict[str, Tensor] | None, then: Callable[[], None]
     ) -> None:
-        """All ranks call this. `then` runs on the main one, once the checkpoint is whole."""
+        """All ranks call this. The main one gives `best`, on the host, and runs `then` once the checkpoint is whole."""
         self.wait()
         engine, is_main = self.engine, self._channel.is_main
         weights = {name: _to_host(value) for name, value in engine.strategy.weights() if is_main}
         moments = {
-            f"{shard.name}/{moment}/{shard.start}": _to_host(values)
+            f"{shard.name}/{moment}/{shard.start}": _to_host(values).view(-1)
             for shard, state in engine.optimizer.state.items()
             for moment, values in state.items()
             if shard.size and (is_main or engine.strategy.zero_stage)
         }
         others = {f"optimizer-{self._channel.rank:05d}.safetensors": moments}
-        others[BEST_WEIGHTS] = {name: _to_host(value) for name, value in (best or {}).items() if is_main}
+        others[BEST_WEIGHTS] = best or {}
         manifest = position | {
             "config": engine.config.as_dict(),
             "digests": self.digests,

@@ -9,10 +9,11 @@ import numpy as np
 
 from seqloom.config import RunConfig, SearchConfig
 from seqloom.data.encode import Encoder
+from seqloom.data.pairs import Pairs
 from seqloom.data.sources import Pair
 from seqloom.data.vocabulary import Vocabulary, prefixed
 from seqloom.errors import SeqloomError
-from seqloom.inference.predictor import Predictor, chunked
+from seqloom.inference.predictor import Predictor, chunked, length_batches
 from seqloom.tasks import find_task
 from seqloom.tracking.dashboard import Sample
 from seqloom.trainer.engine import Ranks
@@ -47,6 +48,19 @@ class Validation:
         row = {f"valid/{key}": fmean(scores[key] for scores in found.values()) for key in next(iter(found.values()))}
         named = {f"valid/{name}/{key}": value for name, scores in found.items() for key, value in scores.items()}
         return row | (named if list(found) != ["1"] else {}), samples
+
+    def memory_probe(self) -> Callable[[Predictor[Any]], object]:
+        """A function that validates the longest examples alone, which take the most memory."""
+        pairs = Pairs.join([each.encoded for each in self.sets.values()])
+        lengths = pairs.lengths.max(1).tolist()
+        longest = pairs.take(np.array(next(length_batches(lengths, _GREEDY.batch_tokens))))
+        sources = sorted((source for each in self.sets.values() for source in each.sources), key=len)[-len(longest) :]
+
+        def probe(predictor: Predictor[Any]) -> None:
+            predictor.summed_loss(longest, np.arange(len(longest)), _GREEDY.batch_tokens)
+            predictor.guesses(sources, _GREEDY)
+
+        return probe
 
     def expected_seconds(self, predictor: Predictor[Any], ranks: Ranks) -> float:
         """From the loss of a tenth of the pairs. An untrained model's translations would tell nothing."""

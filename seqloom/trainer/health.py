@@ -1,12 +1,14 @@
 """Watches the updates for signs of divergence."""
 
-from math import inf
+from collections import deque
+from math import inf, isfinite
 from typing import NamedTuple
 
 from seqloom.errors import SeqloomError
 from seqloom.trainer.engine import Outcome
 
 _MOST_SKIPS_IN_A_ROW = 20  # enough for fp16's loss scale to fall from 65,536 to below 1
+_MOST_OVERFLOWS, _OVERFLOW_UPDATES = 5, 200  # in fp16's forward pass, within so many updates
 _RISE, _SMOOTHING = 1.0, 0.1  # in nats per token, of a running mean
 
 
@@ -20,6 +22,7 @@ class Health:
         self.skipped, self._scales_loss = skipped, scales_loss
         self._in_a_row, self._lowest = 0, inf
         self._loss: float | None = None
+        self._overflows: deque[int] = deque(maxlen=_MOST_OVERFLOWS)
 
     def check(self, step: int, outcome: Outcome) -> Symptom | None:
         self._in_a_row = self._in_a_row + 1 if outcome.skipped else 0
@@ -27,6 +30,8 @@ class Health:
             raise diverged(f"{self._in_a_row} updates in a row, up to {step}, had no finite gradient")
         if outcome.skipped:
             self.skipped += 1
+            if self._scales_loss and not isfinite(outcome.loss):
+                return self._forward_overflow(step)
             # A loss scale finds its level by overflowing now and then.
             worrying = self._in_a_row == (_MOST_SKIPS_IN_A_ROW // 2 if self._scales_loss else 1)
             return Symptom(f"Skipped update {step}: its gradient is not finite", worrying)
@@ -36,6 +41,16 @@ class Health:
             self._lowest = self._loss  # so it takes another such rise to warn again
             return Symptom(f"warning: by update {step} the loss has risen from {lowest:.2f} to {self._loss:.2f}", True)
         return None
+
+    def _forward_overflow(self, step: int) -> Symptom:
+        """No loss scale mends this, and skipping such updates for ever would leave their sentences unlearned."""
+        self._overflows.append(step)
+        if len(self._overflows) == _MOST_OVERFLOWS and step - self._overflows[0] < _OVERFLOW_UPDATES:
+            raise SeqloomError(
+                f"the model's activations overflowed fp16 in {_MOST_OVERFLOWS} updates, up to {step}. "
+                "Resume with hardware.precision=bf16, or with fp32 on a card that lacks it"
+            )
+        return Symptom(f"Skipped update {step}: the model's activations overflowed fp16", True)
 
 
 def diverged(symptom: str) -> SeqloomError:

@@ -19,6 +19,8 @@ from seqloom.tracking.dashboard import Dashboard, open_dashboard
 from seqloom.trainer.budget import fit_to_budget
 from seqloom.trainer.checkpoint import CheckpointWriter
 from seqloom.trainer.engine import Engine, Hardware, Outcome, Ranks, resolve_hardware
+from seqloom.trainer.engine.hardware import describe
+from seqloom.trainer.engine.trial import run_trial
 from seqloom.trainer.health import Health, diverged
 from seqloom.trainer.meters import Meters
 from seqloom.trainer.progress import show_progress
@@ -31,7 +33,7 @@ from seqloom.trainer.start import Start, Starter
 
 def run(config: RunConfig, began: float) -> None:
     """A time budget counts from `began`, on the monotonic clock."""
-    ranks, folder = Ranks(config.hardware.hang_minutes), RunFolder(config)
+    ranks, folder = Ranks(config.hardware), RunFolder(config)
     with ranks.together(), ExitStack() as until_done:
         hardware, start = _begin(folder, ranks, until_done)
         step, selection = start.step, start.selection
@@ -44,7 +46,13 @@ def _begin(folder: RunFolder, ranks: Ranks, until_done: ExitStack) -> tuple[Hard
     starter = Starter(folder)  # it may hold a whole model, which is let go on return
     config, bf16 = ranks.on_main(starter.settle)
     hardware = resolve_hardware(config, ranks, bf16)
-    return hardware, ranks.on_main(lambda: starter.start(hardware, ranks, until_done))
+    start = ranks.on_main(lambda: starter.prepare(until_done))
+    if hardware.settings.trial and not start.finished:
+        hardware, key, report = run_trial(start.workload(), hardware, ranks, start.trials)
+        start = replace(start, trials=start.trials | {key: asdict(report)})
+        ranks.on_main(lambda: say(str(report)))
+    ranks.on_main(lambda: say(describe(hardware, ranks)))
+    return hardware, replace(start, selection=ranks.on_main(lambda: starter.commit(start, hardware)))
 
 
 class Trainer:
@@ -57,7 +65,7 @@ class Trainer:
         self.engine = engine = Engine(ranks, start.config, hardware, start.build, until_done, weights)
         if start.config.train.minutes:
             engine.config = fit_to_budget(engine, start, began, self.watchdog.beat)
-            ranks.on_main(lambda: folder.record_plan(engine.config, hardware.settings))
+            ranks.on_main(lambda: folder.record_plan(engine.config, hardware.portable_settings))
         if start.checkpoint:
             start.checkpoint.restore_optimizer(engine)
         self.config = engine.config
@@ -141,30 +149,37 @@ class Trainer:
         }
 
     def _validate(self, step: int) -> dict[str, float]:
-        """Scores the model, its moving average, and at the end the average of its checkpoints."""
+        """Scores the model, its moving average, and at the end the average of its checkpoints.
+
+        Each may be a whole copy of the weights, so each is let go before the next is made.
+        """
         engine, selection = self.engine, self.selection
-        predictor = replace(self.predictor, model=engine.whole_model())
-        row, samples = self.start.validation(predictor, self.ranks, self.watchdog.beat)
-        if not isfinite(row["valid/nll"]):
-            raise diverged(f"the validation loss at update {step} is not finite")
-        selection.consider(step, "model", row)
+        row = self._validate_model(step)
         if self.config.train.ema:
-            row |= self._try(step, "ema", engine.model_with(engine.moving_average()))
+            row |= self._validate_average(step, "ema", engine.model_with(engine.moving_average()))
         selection.stale = 0 if selection.best_step == step else selection.stale + 1
 
         if self._is_last(step) and (steps := selection.averaged_steps(step)):
             self.writer.wait()
             earlier = self.ranks.on_main(lambda: self.folder.whole_checkpoints(steps))
-            row |= self._try(step, "average", engine.model_with(averaged(engine.copy_weights(), earlier)))
+            row |= self._validate_average(step, "average", engine.model_with(averaged(engine.copy_weights(), earlier)))
+        return row
+
+    def _validate_model(self, step: int) -> dict[str, float]:
+        predictor = replace(self.predictor, model=self.engine.whole_model())
+        row, samples = self.start.validation(predictor, self.ranks, self.watchdog.beat)
+        if not isfinite(row["valid/nll"]):
+            raise diverged(f"the validation loss at update {step} is not finite")
+        self.selection.consider(step, "model", row)
         predictor.model.eval()
         self.dashboard.show(step, samples, predictor, self._is_last(step))
         predictor.model.train()
         return row
 
-    def _try(self, step: int, kind: str, model: Network) -> dict[str, float]:
+    def _validate_average(self, step: int, kind: str, model: Network) -> dict[str, float]:
         scores, _ = self.start.validation(replace(self.predictor, model=model), self.ranks, self.watchdog.beat)
-        if self.selection.consider(step, kind, scores):
-            self._best_weights = model.state_dict()
+        if self.selection.consider(step, kind, scores) and self.ranks.is_main:
+            self._best_weights = {name: value.cpu() for name, value in model.state_dict().items()}
         return {key.replace("valid", f"valid_{kind}", 1): value for key, value in scores.items()}
 
     def _save(self, step: int, position: Position) -> None:

@@ -1,8 +1,6 @@
 """The `speed/` metrics: how fast a run goes, and where its time is lost."""
 
 import re
-import resource
-import sys
 from collections.abc import Iterator
 from functools import cached_property
 from statistics import fmean
@@ -11,6 +9,7 @@ from time import perf_counter
 import torch
 
 from seqloom.data.loader import Update
+from seqloom.device import backend_of
 from seqloom.trainer.engine import Engine
 
 _PEAK_SECONDS = 0.05
@@ -44,7 +43,8 @@ class Meters:
         seconds = _clock(ranks.device) - self._since
         # Later in an update ranks wait for each other, so only the time up to the loss tells them apart.
         mine = self._waited, self._waited + self.engine.forward_clock.read(), self._places
-        waited, own_time, places, memory, peaks = zip(*ranks.gather((*mine, self._memory(), self._peak)), strict=True)
+        peak_memory = backend_of(ranks.device).peak_memory(ranks.device)
+        waited, own_time, places, memory, peaks = zip(*ranks.gather((*mine, peak_memory, self._peak)), strict=True)
         steps_left = self.engine.config.train.steps - step
         return {
             "speed/tokens_per_s": self._tokens / seconds,
@@ -71,15 +71,10 @@ class Meters:
     def _peak(self) -> float:
         return matmul_peak(self.engine.ranks.device, self.engine.hardware.dtype)
 
-    def _memory(self) -> int:
-        if (device := self.engine.ranks.device).type == "cuda":
-            return torch.cuda.max_memory_allocated(device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
 
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     """FLOPs per second, at best."""
-    size = 4096 if device.type == "cuda" else 1024
+    size = backend_of(device).matmul_size
     matrix = torch.randn(size, size, device=device, dtype=dtype, generator=torch.Generator(device))
     times: list[float] = []
     while len(times) < 2 or sum(times[1:]) < _PEAK_SECONDS:
@@ -90,6 +85,5 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    backend_of(device).synchronize(device)
     return perf_counter()

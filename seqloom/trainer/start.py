@@ -1,8 +1,8 @@
 """Everything before the first update: checks the input, prepares the data, and finds where to go on from."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from uuid import uuid4
 
 import torch
 
-from seqloom.config import ModelConfig, RunConfig, stored_config
+from seqloom.config import RunConfig, stored_config
 from seqloom.console import say
 from seqloom.data.pairs import Lengths
 from seqloom.data.plan import Position, TrainingData
@@ -26,9 +26,10 @@ from seqloom.tasks import find_task
 from seqloom.tracking.artifacts import download, is_artifact
 from seqloom.tracking.session import sweep_trial
 from seqloom.trainer.checkpoint import Checkpoint
-from seqloom.trainer.engine import Hardware, Ranks
-from seqloom.trainer.engine.hardware import describe
-from seqloom.trainer.engine.update import frozen_names
+from seqloom.trainer.dry_run import builder
+from seqloom.trainer.engine import Hardware
+from seqloom.trainer.engine.trial import Workload
+from seqloom.trainer.engine.update import Build, frozen_names
 from seqloom.trainer.evaluate import Validation
 from seqloom.trainer.identity import check_fork, check_resume, is_same_experiment
 from seqloom.trainer.origin import Origin
@@ -54,14 +55,30 @@ class Start:
     position: Position
     selection: Selection
     skipped: int
+    trials: dict[str, Any]  # the reports of the run's start-up trials so far, by key
 
     @property
     def finished(self) -> bool:
         train = self.config.train
         return (self.step == train.steps and not train.minutes) or self.selection.out_of_patience
 
-    def build(self, model: ModelConfig, seed: int) -> Network:
-        return find_task(self.config.task).build(model, self.vocabulary, self.config.data.max_length, seed)
+    @property
+    def build(self) -> Build:
+        return builder(self.config, self.vocabulary)
+
+    def workload(self) -> Workload:
+        """For the start-up trial."""
+        predictor = partial(find_task(self.config.task), vocabulary=self.vocabulary, seen=self.seen)
+        probe = self.validation.memory_probe()
+        return Workload(
+            self.config,
+            self.build,
+            *Workload.sample(self.data, self.config.seed),
+            weights=self.stored.weight if self.stored else None,
+            origin=self.digests.get("model.init") or self.digests.get("train.from"),
+            validate=lambda model: probe(predictor(model)),
+            first_step=self.step,
+        )
 
     def predictor(self, model: Network) -> Predictor[Any]:
         return find_task(self.config.task)(model, self.vocabulary, self.seen, self.config.data.columns)
@@ -72,6 +89,7 @@ class Starter:
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self._origin = folder, Origin(folder.config)
+        self._own_checkpoint: Checkpoint | None = None
 
     def settle(self) -> tuple[RunConfig, dict[str, bool] | None]:
         """The config with nothing of the model left open, and what the last start found out about bf16."""
@@ -79,7 +97,8 @@ class Starter:
         self.folder.config = self._origin.settle(self._earlier(record))
         return self.folder.config, (record or {}).get("bf16")
 
-    def start(self, hardware: Hardware, ranks: Ranks, until: ExitStack) -> Start:
+    def prepare(self, until: ExitStack) -> Start:
+        """Locks the folder, and changes nothing in it but the cache."""
         folder, config = self.folder, self.folder.config
         corpora = survey(config.data, config.cache, find_task(config.task).reader(config.model))
         if not (config.data.allow_shifted or folder.has_saved):
@@ -93,7 +112,6 @@ class Starter:
         folder.config = config
         own = folder.newest_checkpoint()
         checkpoint = own or _checked(self._fork, config, corpora)
-        say(describe(hardware, ranks))
 
         stored = StoredModel.open(checkpoint.folder) if checkpoint else self._origin.store()
         prepared = prepare(corpora, config.data, config.cache, stored.vocabulary if stored else None)
@@ -103,13 +121,40 @@ class Starter:
 
         step, position = _position(checkpoint, digests)
         run_id = record["id"] if record else _new_id(config, checkpoint, corpora)
-        data = prepared.vocabulary, prepared.data, seen, validation, digests
-        start = Start(run_id, config, *data, stored, checkpoint, step, position, Selection(config.train), 0)
+        start = Start(
+            run_id=run_id,
+            config=config,
+            vocabulary=prepared.vocabulary,
+            data=prepared.data,
+            seen=seen,
+            validation=validation,
+            digests=digests,
+            stored=stored,
+            checkpoint=checkpoint,
+            step=step,
+            position=position,
+            selection=Selection(config.train, own.best, own.stale) if own else Selection(config.train),
+            skipped=own.skipped if own else 0,
+            trials=(record or {}).get("trials", {}),
+        )
         self._check_freeze(start)
-        minutes = record.get("minutes") if record else config.train.minutes
-        folder.record(config, hardware.settings, id=run_id, digests=digests, minutes=minutes, bf16=hardware.bf16)
-        folder.rewind(step)
-        return replace(start, selection=_restore_best(folder, own), skipped=own.skipped if own else 0)
+        self._own_checkpoint = own
+        return start
+
+    def commit(self, start: Start, hardware: Hardware) -> Selection:
+        """Records this start in the folder, and makes its checkpoint the last. Returns the best model so far."""
+        folder, record = self.folder, self.folder.recorded()
+        folder.record(
+            start.config,
+            hardware.portable_settings,
+            id=start.run_id,
+            digests=start.digests,
+            minutes=record.get("minutes") if record else start.config.train.minutes,
+            bf16=hardware.bf16,
+            trials=start.trials,
+        )
+        folder.rewind(start.step)
+        return _restore_best(folder, self._own_checkpoint)
 
     @cached_property
     def _fork(self) -> Checkpoint | None:

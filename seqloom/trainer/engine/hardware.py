@@ -1,38 +1,43 @@
-"""What `auto` means for these ranks. On the same hardware, a run always gets the same answer."""
+"""Resolves the `auto` hardware settings by calculation. The start-up trial then improves on all but the strategy."""
 
 import os
-import platform
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
-from itertools import pairwise
-from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
-import psutil
 import torch
 
 from seqloom.config import HardwareConfig, ModelConfig, RunConfig
+from seqloom.device import backend_of
 from seqloom.errors import SeqloomError
-from seqloom.model.attention import flash_obstacle
+from seqloom.model.attention import attention_unsupported_reason
 from seqloom.trainer.engine.launcher import reconcile
-from seqloom.trainer.engine.memory import parameter_count, state_bytes, token_bytes
+from seqloom.trainer.engine.memory import parameter_count, state_bytes, token_bytes, validates_a_copy
 from seqloom.trainer.engine.ranks import Ranks
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _STAGES = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3}  # cheapest first
+# The strategies that each setting works with.
+_SUITABLE_STRATEGIES = {
+    "offload_optimizer": ["zero1", "zero2", "zero3"],
+    "offload_parameters": ["zero3"],
+    "cuda_graphs": ["ddp"],
+    "compile": ["ddp", "zero1", "zero2"],  # ZeRO-3 swaps the weights under a compiled layer
+}
 _USABLE_SHARE = 0.8  # the rest is for the loss's chunks, communication buffers and fragmentation
-# On a CPU, a pass is large enough once the work on the weights, which each pass repeats, is small beside it.
-_CPU_ACTIVATION_BYTES, _CPU_PASS_TOKENS = 768 * 2**20, 5120
+# On a CPU, a micro-batch is large enough once the work on the weights, which each one repeats, is small beside it.
+_CPU_ACTIVATION_BYTES, _CPU_MICRO_TOKENS = 768 * 2**20, 5120
 _LEAST_MICRO_TOKENS = 1024
-_BF16_GAIN = 1.2  # on a product. The casts around each take as much
 
 
 @dataclass(frozen=True)
 class Hardware:
     settings: HardwareConfig  # with no `auto` left
-    tuning: dict[str, Any]  # for DeepSpeed
+    asked: HardwareConfig  # by the config and the launcher
+    memory: float = 0  # bytes, on the smallest device
+    tuning: dict[str, Any] = field(default_factory=dict)  # for DeepSpeed
     bf16: dict[str, bool] = field(default_factory=dict)  # what `precision: auto` found, by processor
 
     @property
@@ -43,56 +48,106 @@ class Hardware:
     def zero_stage(self) -> int:
         return _STAGES[self.settings.strategy]
 
+    @property
+    def portable_settings(self) -> HardwareConfig:
+        """For a run's config.yaml. The choices that suit only this card stay `auto`, so the file works on any other."""
+        keys = "device", "trial", "attention", "compile", "cuda_graphs"
+        return self.settings.model_copy(update={key: getattr(self.asked, key) for key in keys})
+
+    def with_settings(self, **values: Any) -> Self:
+        return replace(self, settings=self.settings.model_copy(update=values))
+
 
 def resolve_hardware(config: RunConfig, ranks: Ranks, earlier: Mapping[str, bool] | None = None) -> Hardware:
     """All ranks must plan alike, so the weakest device decides. `earlier` is the `bf16` of the run's last start."""
     request = ranks.on_each(lambda: reconcile(config))[0]
-    asked, device = request.hardware, ranks.device
-    memory = min(ranks.gather(asked.memory_gb * 2**30 if asked.memory_gb else _memory(ranks)))
+    asked, device, backend = request.hardware, ranks.device, backend_of(ranks.device)
+    own_memory = asked.memory_gb * 2**30 if asked.memory_gb else backend.total_memory(device, ranks.on_this_machine)
+    memory = min(ranks.gather(own_memory))
     bf16: dict[str, bool] = {}
     if asked.precision == "auto":
-        name = _processor(device)
+        name = backend.identity(device)
         faster = earlier[name] if earlier and name in earlier else bf16_is_faster(device, config.model)
         bf16 = dict(ranks.gather((name, all(ranks.gather(faster)))))
-    settings = choose(config, asked, ranks.count, memory, device.type, all(bf16.values()))
-    if settings.cuda_graphs:
-        ranks.on_each(lambda: _check_graphs(config.model, settings, device))
+    settings = choose(config, asked, ranks.count, memory, device, all(bf16.values()))
+    if settings.attention == "auto":
+        has_flash = all(ranks.gather(backend.is_nvidia_ampere_or_newer(device)))
+        suits_flash = not attention_unsupported_reason("flash", config.model, settings.precision, device)
+        settings = settings.model_copy(update={"attention": "flash" if has_flash and suits_flash else "sdpa"})
+    _refuse_unsupported(config.model, asked, settings)
     if settings.strategy != "ddp" and not find_spec("deepspeed"):
         raise SeqloomError(f"{settings.strategy} needs DeepSpeed: install seqloom's `deepspeed` extra")
-    return Hardware(settings, request.tuning, bf16)
+    return Hardware(settings, asked, memory, request.tuning, bf16)
 
 
 def choose(
-    config: RunConfig, asked: HardwareConfig, ranks: int, memory: float, device: str, bf16: bool
+    config: RunConfig, asked: HardwareConfig, ranks: int, memory: float, device: torch.device, bf16: bool
 ) -> HardwareConfig:
-    precision = "bf16" if bf16 else "fp16" if device == "cuda" else "fp32"
-    asked = asked.model_copy(
-        update={
-            "precision": precision if asked.precision == "auto" else asked.precision,
-            "compile": asked.compile is True,
-        }
-    )
-    parameters, token = parameter_count(config), token_bytes(config, asked)
-    candidates = [asked.model_copy(update={"strategy": name}) for name in _strategies(asked)]
-    rooms = [
-        _USABLE_SHARE * memory - state_bytes(parameters, each, ranks, bool(config.train.ema)) for each in candidates
-    ]
+    """Resolves all but the attention kernel. Only the trial chooses fp16, since a model may overflow in it."""
+    cautious = {
+        "device": device.type,
+        "trial": backend_of(device).is_accelerator,
+        "precision": "bf16" if bf16 else "fp32",
+        "compile": False,
+        "cuda_graphs": False,
+    }
+    asked = asked.model_copy(update={key: value for key, value in cautious.items() if getattr(asked, key) == "auto"})
+    parameters = parameter_count(config)
     least = _LEAST_MICRO_TOKENS if asked.micro_tokens == "auto" else asked.micro_tokens
-    for settings, room in zip(candidates, rooms, strict=True):
-        # Validation under ZeRO-3 gathers the weights, in the room that activations have otherwise.
-        needed = max(min(least, 3 * config.train.batch_tokens) * token, 4 * parameters * (settings.strategy == "zero3"))
-        if room >= needed or asked.strategy != "auto":
+    for strategy in _strategies(asked):
+        settings = asked.model_copy(update={"strategy": strategy})
+        activations = min(least, 3 * config.train.batch_tokens) * token_bytes(config, settings)
+        validation = 4 * parameters if validates_a_copy(config, settings) else 0
+        if _room(config, settings, ranks, memory) >= max(activations, validation) or asked.strategy != "auto":
             break
     else:
         raise SeqloomError(
-            f"{parameters / 1e6:,.0f}M parameters and {least:,} tokens to a pass do not fit {ranks} x "
+            f"{parameters / 1e6:,.0f}M parameters and {least:,} tokens to a micro-batch do not fit {ranks} x "
             f"{memory / 2**30:.1f} GB under any strategy: add devices, set hardware.offload_optimizer or "
             "hardware.checkpoint_activations, or name a hardware.strategy to try it anyway"
         )
     if asked.micro_tokens != "auto":
         return settings
-    room = min(room, max(_CPU_ACTIVATION_BYTES, _CPU_PASS_TOKENS * token)) if device == "cpu" else room
-    return settings.model_copy(update={"micro_tokens": max(1, int(room / token) // least) * least})
+    return settings.model_copy(update={"micro_tokens": calculated_micro_tokens(config, settings, ranks, memory)})
+
+
+def calculated_micro_tokens(config: RunConfig, settings: HardwareConfig, ranks: int, memory: float) -> int:
+    room, token = _room(config, settings, ranks, memory), token_bytes(config, settings)
+    if not backend_of(torch.device(settings.device)).is_accelerator:
+        room = min(room, max(_CPU_ACTIVATION_BYTES, _CPU_MICRO_TOKENS * token))
+    return max(1, int(room / token) // _LEAST_MICRO_TOKENS) * _LEAST_MICRO_TOKENS
+
+
+def unsupported_reason(key: str, model: ModelConfig, settings: HardwareConfig) -> str | None:
+    """Why the value that `settings` has for `key` cannot work with the rest, as far as that is known without trying."""
+    device = torch.device(settings.device)
+    if key == "attention":
+        if settings.attention == "flex" and settings.deterministic and model.positions == "relative":
+            return "does not work with hardware.deterministic: it sums the relative bias's gradient in any order"
+        return attention_unsupported_reason(settings.attention, model, settings.precision, device)
+    if key not in ("compile", "cuda_graphs") or not getattr(settings, key):
+        return None
+    if settings.strategy not in _SUITABLE_STRATEGIES[key]:
+        return f"does not work with {settings.strategy}"
+    if key == "cuda_graphs" and not backend_of(device).has_cuda_graphs:
+        return "needs a GPU with CUDA"
+    if key == "cuda_graphs" and settings.checkpoint_activations:  # it reads the generator's state on the host
+        return "does not work with hardware.checkpoint_activations"
+    return None
+
+
+def _refuse_unsupported(model: ModelConfig, asked: HardwareConfig, settings: HardwareConfig) -> None:
+    if settings.trial and asked.precision == "auto":  # it may yet find a 16-bit precision
+        settings = settings.model_copy(update={"precision": "fp16"})
+    for key in ("attention", "cuda_graphs"):
+        if reason := unsupported_reason(key, model, settings):
+            name = f"attention={settings.attention}" if key == "attention" else key
+            raise SeqloomError(f"hardware.{name} {reason}")
+
+
+def _room(config: RunConfig, settings: HardwareConfig, ranks: int, memory: float) -> float:
+    """The bytes that are left for activations."""
+    return _USABLE_SHARE * memory - state_bytes(parameter_count(config), settings, ranks, bool(config.train.ema))
 
 
 def use_repeatable_kernels(until_done: ExitStack) -> None:
@@ -101,24 +156,10 @@ def use_repeatable_kernels(until_done: ExitStack) -> None:
     torch.use_deterministic_algorithms(True)
 
 
-def _check_graphs(model: ModelConfig, settings: HardwareConfig, device: torch.device) -> None:
-    """Other attention lays each batch out on the host, which a graph would not repeat."""
-    narrow, relative = settings.precision != "fp32", model.positions == "relative"
-    if need := flash_obstacle(device, narrow, model.head_dim, model.attention_dropout, relative):
-        raise SeqloomError(f"hardware.cuda_graphs needs {need}")
-    if settings.checkpoint_activations:  # it reads the generator's state, which cannot be captured
-        raise SeqloomError("hardware.cuda_graphs does not work with hardware.checkpoint_activations")
-
-
 def _strategies(asked: HardwareConfig) -> list[str]:
     """Those that suit the other settings, cheapest first."""
     names: list[str] = list(_STAGES) if asked.strategy == "auto" else [asked.strategy]
-    for key, suits in (
-        ("offload_optimizer", ["zero1", "zero2", "zero3"]),
-        ("offload_parameters", ["zero3"]),
-        ("cuda_graphs", ["ddp"]),
-        ("compile", ["ddp", "zero1", "zero2"]),  # ZeRO-3 swaps the weights under a compiled layer
-    ):
+    for key, suits in _SUITABLE_STRATEGIES.items():
         if getattr(asked, key):
             if not set(names) & set(suits):
                 raise SeqloomError(f"hardware.{key} works with {', '.join(suits)}, not with {', '.join(names)}")
@@ -126,44 +167,18 @@ def _strategies(asked: HardwareConfig) -> list[str]:
     return names
 
 
-def _memory(ranks: Ranks) -> float:
-    if ranks.device.type == "cuda":
-        return torch.cuda.get_device_properties(ranks.device).total_memory
-    return psutil.virtual_memory().total / ranks.on_this_machine
-
-
 def bf16_is_faster(device: torch.device, model: ModelConfig) -> bool:
-    """On a CPU it is timed, as the instructions that it lists tell little of what its libraries make of them."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-
-    def seconds(dtype: torch.dtype) -> float:
-        x, weight = (torch.ones(rows, min(model.d_model, 512), dtype=dtype) for rows in (512, min(model.d_ff, 1024)))
-        marks = [perf_counter()]
-        while len(marks) < 4 or marks[-1] - marks[1] < 0.02:
-            torch.mm(x, weight.T)
-            marks.append(perf_counter())
-        return min(later - mark for mark, later in pairwise(marks))
-
-    return seconds(torch.float32) > _BF16_GAIN * seconds(torch.bfloat16)
-
-
-def _processor(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return " ".join(
-        [platform.machine(), *sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)]
-    )
+    return "bf16" in backend_of(device).half_precisions(device, model.d_model, model.d_ff)
 
 
 def describe(hardware: Hardware, ranks: Ranks) -> str:
-    settings, device = hardware.settings, ranks.device
-    threads = torch.get_num_threads()
-    name = (
-        torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {threads} thread{'s' * (threads > 1)}"
-    )
-    options = "".join(f", {key.replace('_', ' ')}" for key, value in settings if value is True)
+    settings = hardware.settings
+    device = ranks.device if settings.device == ranks.device.type else torch.device(settings.device)
+    options = [key.replace("_", " ") for key, value in settings if value is True and key != "trial"]
+    if backend_of(device).is_accelerator:
+        options.insert(0, f"{settings.attention} attention")
+    strategy = ", ".join([settings.strategy, *options])
     return (
-        f"Ranks: {ranks.count} ({name}). Strategy: {settings.strategy}{options}. "
+        f"Ranks: {ranks.count} ({backend_of(device).name(device)}). Strategy: {strategy}. "
         f"Precision: {settings.precision}. Micro-batch: up to {settings.micro_tokens:,} tokens"
     )

@@ -66,11 +66,13 @@ def reconcile(config: RunConfig) -> Request:
         ask("the launcher", "deepspeed_config", Path(path).absolute())
     for origin, settings in _deepspeed_settings(values["deepspeed_config"]).items():
         for key, value in settings.items():
+            if key.endswith("allgather_bucket_size") and isinstance(value, int | float) and value % 2:
+                raise SeqloomError(f"{origin} sets {key} to {value}, but DeepSpeed needs an even number")
             if key in _TUNING:
                 tuning[key] = value
             elif wish := _meaning(origin, key, value, config):
                 ask(origin, *wish)
-    if _launched_with("DEEPSPEED") and values["strategy"] == "auto":
+    if launcher_uses_deepspeed() and values["strategy"] == "auto":
         values["strategy"] = "zero2"  # Accelerate's default
     return Request(check(HardwareConfig, values), tuning)
 
@@ -145,13 +147,8 @@ def adopt_launcher() -> None:
             torch.set_num_threads(threads)
 
 
-def choose_card(cards: int, processes: int) -> None:
-    """Accelerate's DDP and DeepSpeed both take LOCAL_RANK for the index of this process's GPU."""
-    if cards == 1 and "SLURM_PROCID" in os.environ:  # SLURM has bound each task to a card, which it sees as the first
-        if "LOCAL_RANK" in os.environ:
-            os.environ["LOCAL_RANK"] = "0"
-    elif processes > cards:
-        raise SeqloomError(f"the launcher started {processes} processes here, for {cards} GPUs")
+def launcher_uses_deepspeed() -> bool:
+    return _launched_with("DEEPSPEED")
 
 
 def _launched_with(backend: str) -> bool:

@@ -27,13 +27,18 @@ def state_bytes(parameters: int, hardware: HardwareConfig, ranks: int, ema: bool
     optimizer = 0 if hardware.offload_optimizer else (4 + 4 + 8) / ranks
     casts = 0 if hardware.precision == "fp32" else 2
     each = {
-        "ddp": 4 + 4 + 8 + casts + hardware.cuda_graphs * (4 + 4 + casts),
+        "ddp": 4 + 4 + 8 + casts + (4 + 4 if hardware.cuda_graphs is True else 0),
         "zero1": 4 + 4 + optimizer + casts,
         "zero2": 4 + 4 / ranks + optimizer + casts,
         "zero3": (0 if hardware.offload_parameters else 4 / ranks) + 4 / ranks + optimizer,
     }
-    average = 4 + 4 / (1 if hardware.strategy == "ddp" else ranks)  # its share, and the whole for validation
-    return (each[hardware.strategy] + ema * average) * parameters
+    average = 4 / (1 if hardware.strategy == "ddp" else ranks) if ema else 0
+    return (each[hardware.strategy] + average) * parameters
+
+
+def validates_a_copy(config: RunConfig, hardware: HardwareConfig) -> bool:
+    """Whether validation holds a whole fp32 copy of the weights. It never holds two, and has the activations' room."""
+    return hardware.strategy == "zero3" or bool(config.train.ema) or config.train.average > 1
 
 
 def token_bytes(config: RunConfig, hardware: HardwareConfig) -> float:
@@ -44,4 +49,4 @@ def token_bytes(config: RunConfig, hardware: HardwareConfig) -> float:
     layer = products * (4 if hardware.precision == "fp32" else 2) + norms * 4
     depth = fmean(filter(None, (model.encoder_layers, model.decoder_layers)))
     kept = layer + depth * 12 * model.d_model if hardware.checkpoint_activations else layer * depth
-    return kept * (2 if hardware.cuda_graphs else 1)  # graphs have memory of their own
+    return kept * (2 if hardware.cuda_graphs is True else 1)  # graphs have memory of their own

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from seqloom.config import TrainConfig
-from seqloom.private import lerp_each, zero_each
+from seqloom.device import backend_of
+from seqloom.private import add_each, copy_each, divide_each, lerp_each, multiply_each, zero_each
 from seqloom.trainer.engine.ranks import Ranks
 
 _MUON_MOMENTUM = 0.95
@@ -33,18 +34,29 @@ class Shard:
     holder: Tensor  # the fp32 tensor that they lie in: the parameter, or a partition of DeepSpeed's
     offset: int = 0  # in the holder
 
+    @property
+    def is_whole(self) -> bool:
+        return self.size == self.shape.numel()
+
     def of(self, whole: Tensor) -> Tensor:
         """These values' place in a tensor of the whole parameter's shape."""
-        return whole.view(-1).narrow(0, self.start, self.size)
+        return whole if self.is_whole else whole.view(-1).narrow(0, self.start, self.size)
 
     @property
     def weight(self) -> Tensor:
-        return self.holder.data.view(-1).narrow(0, self.offset, self.size)
+        """In the parameter's shape if the shard is whole, and otherwise flat."""
+        return self._within(self.holder.data)
 
     @property
     def grad(self) -> Tensor:
         assert self.holder.grad is not None
-        return self.holder.grad.view(-1).narrow(0, self.offset, self.size)
+        return self._within(self.holder.grad)
+
+    def _within(self, held: Tensor) -> Tensor:
+        if self.is_whole and held.shape == self.shape:  # views of every parameter would cost the host a millisecond
+            return held
+        flat = held.view(-1).narrow(0, self.offset, self.size)
+        return flat.view(self.shape) if self.is_whole else flat
 
 
 class Optimizer:
@@ -54,7 +66,7 @@ class Optimizer:
         """`hidden` names the matrices that Muon may take, and `dtype` is the run's precision."""
         self.config, self.ranks = config, ranks
         self.muon_dtype = torch.float32 if dtype == torch.float16 else dtype  # fp16 lacks the range
-        self.sharded = any(ranks.gather(any(shard.size < shard.shape.numel() for shard in shards)))
+        self.sharded = any(ranks.gather(any(not shard.is_whole for shard in shards)))
         self.muon = set(hidden if config.optimizer == "muon" else ())
         self.state: dict[Shard, dict[str, Tensor]] = {}
         for shard in shards:
@@ -66,25 +78,28 @@ class Optimizer:
         self.steps = {shard.name: shard.weight.new_zeros(()) for shard in shards if shard.name not in self.muon}
 
     @torch.no_grad()
-    def step(self, shards: Sequence[Shard], rate: float, divisor: Tensor) -> None:
+    def step(self, shards: Sequence[Shard], lr: Tensor, divisor: Tensor) -> None:
         """Learn from the gradients over `divisor`. If that is not finite, nothing changes, and the host need not know.
 
-        Every rank must pass shards of the same parameters, in the same order.
+        The learning rate `lr` is a tensor, so that a CUDA graph does not keep its value. Every rank must pass shards of
+        the same parameters, in the same order.
         """
+        lr = lr.to(divisor.device)  # the host, for an offloaded optimizer
+        finite = divisor < torch.inf
         matrices, others = defaultdict(list), defaultdict(list)
         for shard in shards:
             if shard.name in self.muon:
                 matrices[shard.shape].append(shard)
             else:
-                others[self.config.weight_decay * (len(shard.shape) > 1)].append(shard)
+                others[self.config.weight_decay if len(shard.shape) > 1 else 0.0].append(shard)
         for decay, group in others.items():
-            self._adam(group, rate, decay, divisor)
+            self._adam(group, lr, decay, divisor, finite)
         for shape, group in matrices.items():
             size = max(1, _MUON_BATCH_VALUES // shape.numel())
             for first in range(0, len(group), size):
-                self._muon(group[first : first + size], rate * self.config.muon_scale, divisor)
+                self._muon(group[first : first + size], lr * self.config.muon_scale, divisor, finite)
 
-    def follow(self, step: int) -> None:
+    def update_ema(self, step: int) -> None:
         """Move the moving average towards the weights. Early on it forgets faster, so the random start fades."""
         if self.config.ema:
             share = 1 - min(self.config.ema, (1 + step) / (10 + step))
@@ -96,37 +111,57 @@ class Optimizer:
         for shard, state in self.state.items():
             shard.of(weights[shard.name]).copy_(state["ema"])
             if self.sharded:
-                self.ranks.add_up(weights[shard.name])
+                self.ranks.all_reduce_sum(weights[shard.name])
         return weights
 
     def reset(self) -> None:
         moments = (values for state in self.state.values() for name, values in state.items() if name != "ema")
         zero_each([*moments, *self.steps.values()])
 
-    def _adam(self, shards: list[Shard], rate: float, decay: float, divisor: Tensor) -> None:
+    def _adam(self, shards: list[Shard], lr: Tensor, decay: float, divisor: Tensor, finite: Tensor) -> None:
+        grads = [shard.grad for shard in shards]
         first, second = ([self.state[shard][key] for shard in shards] for key in ("exp_avg", "exp_avg_sq"))
+        grad_scale = found_inf = None
+        if backend_of(divisor.device).fused_adam_unscales:
+            grad_scale, found_inf = divisor, (~finite).float()
+        elif finite:
+            divide_each(grads, divisor)
+        else:
+            return
         beta1, beta2 = self.config.betas
         adamw(
-            [shard.weight for shard in shards], [shard.grad for shard in shards], first, second, [],
+            [shard.weight for shard in shards], grads, first, second, [],
             [self.steps[shard.name] for shard in shards], beta1=beta1, beta2=beta2, eps=self.config.eps,
-            lr=rate, weight_decay=decay, fused=True, amsgrad=False, maximize=False,
-            grad_scale=divisor, found_inf=(~divisor.isfinite()).float(),
+            lr=lr, weight_decay=decay, fused=True, amsgrad=False, maximize=False,
+            grad_scale=grad_scale, found_inf=found_inf,
         )  # fmt: skip
 
-    def _muon(self, shards: list[Shard], rate: float, divisor: Tensor) -> None:
-        """Momentum needs only a rank's own share, but orthogonalising needs the whole matrix."""
-        shape, ranks, finite = shards[0].shape, self.ranks, divisor.isfinite()
+    def _muon(self, shards: list[Shard], lr: Tensor, divisor: Tensor, finite: Tensor) -> None:
+        """For matrices of one shape. Momentum needs only a rank's own share, but orthogonalising the whole matrix."""
+        shape, ranks = shards[0].shape, self.ranks
+        weights = [shard.weight for shard in shards]
+        momenta = [self.state[shard]["momentum"] for shard in shards]
+
+        # One buffer holds the gradients, then the Nesterov directions, and last the changes of the weights.
+        buffer = torch.cat([shard.grad.view(-1) for shard in shards])
+        buffer.div_(divisor).nan_to_num_(0, 0, 0)  # all zero, if the divisor is not finite
+        sizes = [shard.size for shard in shards]
+        parts = [part.view_as(weight) for part, weight in zip(buffer.split(sizes), weights, strict=True)]
+        multiply_each(momenta, torch.where(finite, _MUON_MOMENTUM, 1.0))
+        add_each(momenta, parts, alpha=1 - _MUON_MOMENTUM)
+        lerp_each(parts, momenta, _MUON_MOMENTUM)
+
         directions = torch.zeros(len(shards), *shape, dtype=self.muon_dtype, device=ranks.device)
-        taken = finite * (1 - _MUON_MOMENTUM)
-        for shard, matrix in zip(shards, directions, strict=True):
-            momentum, grad = self.state[shard]["momentum"], shard.grad.div_(divisor).nan_to_num_(0, 0, 0)
-            shard.of(matrix).copy_(grad.lerp_(momentum.lerp_(grad, taken), _MUON_MOMENTUM))
+        copy_each([shard.of(matrix) for shard, matrix in zip(shards, directions, strict=True)], parts)
         if self.sharded:
-            ranks.add_up(directions)
-        kept, size = 1 - finite * (rate * self.config.weight_decay), finite * (rate * _ADAM_RMS * max(shape) ** 0.5)
-        for shard, matrix in zip(shards, ranks.divide(orthogonalise, directions), strict=True):
-            change = shard.of(matrix).to(shard.holder.device)
-            shard.weight.mul_(kept).addcmul_(change, size, value=-1)
+            ranks.all_reduce_sum(directions)
+        orthogonal = ranks.divide(orthogonalise, directions)
+        copy_each(parts, [shard.of(matrix) for shard, matrix in zip(shards, orthogonal, strict=True)])
+
+        lr = lr * finite
+        buffer.mul_(lr * (-_ADAM_RMS * max(shape) ** 0.5))
+        multiply_each(weights, 1 - lr * self.config.weight_decay)
+        add_each(weights, parts)
 
 
 def orthogonalise(x: Tensor) -> Tensor:

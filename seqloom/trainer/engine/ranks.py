@@ -6,21 +6,23 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
-from accelerate.utils import patch_environment
+from accelerate.utils import check_cuda_p2p_ib_support, patch_environment
 from torch import Tensor
 
+from seqloom.config import HardwareConfig
+from seqloom.device import backend_of, is_out_of_memory, training_device
 from seqloom.errors import LostContact, SeqloomError
-from seqloom.trainer.engine.launcher import adopt_launcher, choose_card
+from seqloom.trainer.engine.launcher import adopt_launcher, launcher_uses_deepspeed
+from seqloom.trainer.engine.rendezvous import join_process_group, new_gloo_group
 
 T = TypeVar("T")
-
-# Preparing a large corpus outlasts torch's time-outs.
-_FOREVER = timedelta(days=30)
+Collective = Callable[[], object]
 
 
 class Channel:
@@ -28,7 +30,11 @@ class Channel:
 
     def __init__(self, rank: int, count: int) -> None:
         self.rank, self.count, self.is_main = rank, count, rank == 0
-        self._group = dist.new_group(backend="gloo", timeout=_FOREVER) if count > 1 else None
+        self._group = new_gloo_group() if count > 1 else None
+
+    def new_channel(self) -> "Channel":
+        self.gather(None)  # connecting has a short time-out, so wait for the slowest rank first
+        return Channel(self.rank, self.count)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, by rank."""
@@ -53,39 +59,79 @@ class Channel:
 class Ranks(Channel):
     """The processes that a launcher started for this run, or this process alone."""
 
-    def __init__(self, hang_minutes: float) -> None:
+    def __init__(self, hardware: HardwareConfig, group_name: str = "run") -> None:
         adopt_launcher()
-        cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+        launched = int(os.environ.get("WORLD_SIZE", 1))
         self.on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if not cpu:
-            choose_card(torch.cuda.device_count(), self.on_this_machine)
-        # Without cpu=True, ranks on a machine with no GPU would each train alone.
-        with patch_environment(ACCELERATE_USE_DEEPSPEED="false"):  # the strategy is chosen later
-            state = PartialState(cpu, timeout=timedelta(minutes=max(30, 2 * hang_minutes)))
-        self.device: torch.device = state.device
-        if state.num_processes != (launched := int(os.environ.get("WORLD_SIZE", 1))):
-            raise SeqloomError(f"the launcher started {launched} processes, but {state.num_processes} joined")
-        super().__init__(state.process_index, state.num_processes)
+        distributed = launched > 1 or hardware.asks_for_zero or launcher_uses_deepspeed()
+        self.device = training_device(hardware.device, distributed)
+        self._timeout = timedelta(minutes=max(30, 2 * hardware.hang_minutes))
+        self._defer: Callable[[Collective], None] | None = None
+        if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys() and not dist.is_initialized():
+            join_process_group(dist.get_default_backend_for_device(self.device), self._timeout, group_name)
+        if not backend_of(self.device).is_accelerator:
+            self.use_device()
+        rank, count = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        if count != (launched := int(os.environ.get("WORLD_SIZE", 1))):
+            raise SeqloomError(f"the launcher started {launched} processes, but {count} joined")
+        super().__init__(rank, count)
         if self.count > 1:
             # gloo's threads need the GIL to free their last tensors, and abort if Python has begun to shut down.
             atexit.unregister(time.sleep)
             atexit.register(time.sleep, 0.5)
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def use_device(self, kind: str = "auto") -> None:
+        """Call this before the first tensor goes there. `kind` may choose the CPU over Apple's GPU.
+
+        It is left until then because a GPU in exclusive mode serves one process, and the trial's child needs it first.
+        """
+        if kind not in ("auto", self.device.type):
+            self.device = torch.device(kind)
+        is_cuda = backend_of(self.device).has_nccl
+        if is_cuda and not check_cuda_p2p_ib_support():  # as `accelerate launch` does. Accelerate would refuse to start
+            os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+            os.environ.setdefault("NCCL_IB_DISABLE", "1")
+        # Without cpu=True, ranks on a machine with no GPU would each train alone.
+        with patch_environment(ACCELERATE_USE_DEEPSPEED="false"):  # the strategy is chosen later
+            PartialState(cpu=not is_cuda, timeout=self._timeout)
+
+    def all_reduce_sum(self, tensor: Tensor) -> Tensor:
         """Sum a tensor on `device` over the ranks, in place."""
         if self.count > 1:
-            dist.all_reduce(tensor)
+            self._communicate(partial(dist.all_reduce, tensor))
         return tensor
 
     def divide(self, work: Callable[[Tensor], Tensor], items: Tensor) -> Tensor:
         """`work(items)`, for `items` that all ranks have, with each rank doing a part. It keeps the shape."""
         if self.count == 1:
             return work(items)
-        parts = items.tensor_split(self.count)
-        parts[self.rank].copy_(work(parts[self.rank]))
-        for sending in [dist.broadcast(part, rank, async_op=True) for rank, part in enumerate(parts) if len(part)]:
-            sending.wait()
-        return items
+        each = -(-len(items) // self.count)
+        own = items[self.rank * each : (self.rank + 1) * each]
+        if 2 * len(items) <= self.count * each:
+            # Most of an all-gather would be padding. Each part is zero on all ranks but one, so a sum does the same.
+            found = torch.zeros_like(items)
+            found[self.rank * each : (self.rank + 1) * each] = work(own)
+            return self.all_reduce_sum(found)
+        padded = items.new_zeros(each, *items.shape[1:])
+        padded[: len(own)] = work(own)
+        found = items.new_empty(self.count * each, *items.shape[1:])
+        self._communicate(partial(dist.all_gather, list(found.split(each)), padded))
+        return found[: len(items)]
+
+    @contextmanager
+    def deferring_collectives(self, defer: Callable[[Collective], None]) -> Iterator[None]:
+        """In here, each collective on the device is handed to `defer` instead of being run."""
+        self._defer = defer
+        try:
+            yield
+        finally:
+            self._defer = None
+
+    def _communicate(self, collective: Collective) -> None:
+        if self._defer:
+            self._defer(collective)
+        else:
+            collective()
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -94,17 +140,21 @@ class Ranks(Channel):
             yield
         except (RuntimeError, MemoryError) as error:
             cause = str(error).partition("\n")[0]
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in cause:
+            if is_out_of_memory(error):
                 raise SeqloomError(
                     f"rank {self.rank} ran out of memory: lower hardware.micro_tokens, or raise "
                     f"hardware.strategy. The run resumes with either. ({cause})"
                 ) from error
-            if isinstance(error, dist.DistError) or "gloo" in cause:
+            if is_lost_contact(error):
                 raise LostContact(f"rank {self.rank} lost contact with another rank ({cause})") from error
             raise
         if dist.is_initialized():  # only after a success: with a dead peer it could wait for ever
             atexit.unregister(dist.destroy_process_group)
             atexit.register(dist.destroy_process_group)
+
+
+def is_lost_contact(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or "gloo" in str(error).partition("\n")[0]
 
 
 def _attempt(work: Callable[[], T]) -> T | Exception:

@@ -1,7 +1,7 @@
 """What DDP and ZeRO have in common, and DDP itself."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Protocol
 
 import torch
@@ -30,25 +30,28 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.dtype, self.label_smoothing, self.clock = model, dtype, label_smoothing, clock
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         with self.clock.running():
-            return self.sums(batch)
+            return self.loss_and_sums(batch)
 
-    def sums(self, batch: Batch) -> Tensor:
-        """[3]: the loss, the loss without smoothing, and the tokens predicted rightly, each summed."""
-        # A pass uses each weight once, so caching its cast would only hold memory.
-        device, narrow = batch.labels.device.type, self.dtype != torch.float32
-        with torch.autocast(device, self.dtype, enabled=narrow, cache_enabled=False):
+    def loss_and_sums(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The summed loss. And for the metrics, [3]: the sums of the loss, the log-probability and the hits."""
+        with mixed_precision(batch.labels.device, self.dtype):
             loss = self.model(batch, self.label_smoothing)
-        return torch.stack([loss.total, -loss.log_probs.sum(), loss.hits.sum()])
+        return loss.total, torch.stack([loss.total.detach(), loss.log_probs.sum(), loss.hits.sum()])
 
 
 class Strategy(Protocol):
     shards: list[Shard]
     zero_stage: int
+    gradient_divisor: int  # by which it divides the sum of the ranks' gradients
+    recordings: int  # of CUDA graphs so far. An update that makes one is much slower than the rest
 
     def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
-        """Add `weight` times a host batch's gradient, and return its sums. `last` averages over the ranks."""
+        """Add `weight` times a host batch's gradient. `last` reduces it over the ranks.
+
+        Returns the objective's sums, which are valid until the next call.
+        """
 
     def step(self, apply: Apply) -> Tensor:
         """Have `apply` update each shard, clear the gradient, and return its norm."""
@@ -57,26 +60,24 @@ class Strategy(Protocol):
         """Each whole parameter in turn, valid until the next. All ranks must take them all."""
 
 
-class Replicated:
+class DDPStrategy:
     """Every rank holds everything: DDP, or one process."""
 
-    zero_stage = 0
+    zero_stage = recordings = 0
 
     def __init__(self, objective: Objective, ranks: Ranks, until_done: ExitStack) -> None:
         self._parallel = self._objective = objective.to(ranks.device)
         self._model, self._device, self.shards = objective.model, ranks.device, whole_shards(objective.model)
+        self.gradient_divisor = ranks.count
         if ranks.count > 1:
             buckets = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
             self._parallel = start_accelerator(until_done, kwargs_handlers=[buckets]).prepare_model(objective)
-            # DDP regroups its buckets after the first pass, which changes the order of summation. With that
-            # pass spent on filler, a resumed run adds exactly as an unbroken one does.
-            self.accumulate(objective.model.filler(), 0, last=True)
 
     def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
         with nullcontext() if last else getattr(self._parallel, "no_sync", nullcontext)():
-            sums = self._parallel(batch.to(self._device))
-            (sums[0] * weight).backward()
-        return sums.detach()
+            loss, sums = self._parallel(batch.to(self._device))
+            (loss * weight).backward()
+        return sums
 
     def step(self, apply: Apply) -> Tensor:
         norm = torch.nn.utils.get_total_norm([shard.grad for shard in self.shards])
@@ -87,6 +88,13 @@ class Replicated:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return iter(self._model.state_dict().items())
+
+
+def mixed_precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
+    if dtype == torch.float32:
+        return nullcontext()
+    # A micro-batch uses each weight once, so autocast's cache would only hold memory.
+    return torch.autocast(device.type, dtype, cache_enabled=False)
 
 
 def learning(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -1,6 +1,6 @@
 """One update: accumulate, unscale, clip, step. It is the same under every strategy."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -12,21 +12,22 @@ import torch
 from torch import Tensor, nn
 
 from seqloom.allocator import keep_freed_memory, keeping_freed_memory
-from seqloom.batch import fix_shape, round_tokens
+from seqloom.batch import Batch, Fill, fix_shape, round_tokens
 from seqloom.config import ModelConfig, RunConfig
 from seqloom.data.loader import Update, load_updates, prefetch
 from seqloom.data.plan import Position, TrainingData, Window
+from seqloom.device import backend_of
 from seqloom.errors import SeqloomError
 from seqloom.inference.folder import with_weights
-from seqloom.model.attention import has_flash_kernels
+from seqloom.model.attention import prepare_attention
 from seqloom.model.network import Network
-from seqloom.trainer.engine.graphs import Replayed
+from seqloom.trainer.engine.cuda_graphs import CudaGraphStrategy
 from seqloom.trainer.engine.hardware import Hardware, use_repeatable_kernels
 from seqloom.trainer.engine.memory import parameter_count
 from seqloom.trainer.engine.optim import Optimizer, Shard
 from seqloom.trainer.engine.ranks import Ranks
 from seqloom.trainer.engine.stopwatch import Stopwatch
-from seqloom.trainer.engine.strategy import Objective, Replicated, Strategy, Weights
+from seqloom.trainer.engine.strategy import DDPStrategy, Objective, Strategy, Weights
 from seqloom.trainer.engine.zero import Zero
 from seqloom.trainer.schedule import learning_rate
 
@@ -76,6 +77,7 @@ class Engine:
         weights: Weights | None = None,
     ) -> None:
         self.ranks, self.config, self.hardware = ranks, config, hardware
+        ranks.use_device(hardware.settings.device)
         self._new_model = partial(build, config.model, _seed(config.seed))
         if hardware.settings.deterministic:
             use_repeatable_kernels(until_done)
@@ -90,45 +92,71 @@ class Engine:
             if weights:
                 for name, parameter in self.model.named_parameters():
                     parameter.data.copy_(weights(name))
-            graphs = hardware.settings.cuda_graphs
-            self.strategy = Replayed(objective, ranks) if graphs else Replicated(objective, ranks, until_done)
+            if hardware.settings.cuda_graphs:
+                self.strategy = CudaGraphStrategy(objective, ranks)
+            else:
+                self.strategy = DDPStrategy(objective, ranks, until_done)
+        # ZeRO-3 gathers a weight only within its own layer's forward pass, and keeps no whole copy.
+        fuses = hardware.dtype != torch.float32 and hardware.zero_stage < 3
+        self._casts = self.model.fuse_layers(hardware.dtype) if fuses else None
         if hardware.settings.compile:
             self.model.compile_layers()
         hidden = [f"{name}.weight" for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
         self.optimizer = Optimizer(self.strategy.shards, hidden, config.train, ranks, hardware.dtype)
         self.loss_scale = LossScale() if hardware.dtype == torch.float16 else None
+        # In tensors, since a CUDA graph would keep a number.
+        self._lr = torch.zeros((), device=ranks.device)
+        self._gradient_excess = torch.ones((), device=ranks.device)
+        if isinstance(self.strategy, DDPStrategy) and ranks.count > 1:
+            self._settle_ddp_buckets()
         keep_freed_memory(not hardware.zero_stage)
 
     def step(self, step: int, update: Update, stop: bool = False) -> Outcome:
         """Learn from one update. If its gradient is not finite, every rank skips it."""
         rate = 0.0 if self._rehearsing else learning_rate(self.config, step)
         scale = self.loss_scale.scale if self.loss_scale else 1.0
-        *totals, stops, norm = self.queue(step, update, rate, scale, stop).tolist()  # the one wait for the device
-        loss, nll, accuracy = (total / update.tokens for total in totals)
-        outcome = Outcome(loss, nll, accuracy, norm, rate, scale, stops > 0)
+        # The one wait for the device.
+        loss, log_prob, hits, stops, norm = self.queue(step, update, rate, scale, stop).tolist()
+        outcome = Outcome(
+            loss=loss / update.tokens,
+            nll=-log_prob / update.tokens,
+            accuracy=hits / update.tokens,
+            grad_norm=norm,
+            rate=rate,
+            loss_scale=scale,
+            stop=stops > 0,
+        )
         if not outcome.skipped:
-            self.optimizer.follow(step)
-        if self.loss_scale:
+            self.optimizer.update_ema(step)
+        if self.loss_scale and isfinite(loss):  # no scale mends an overflow in the forward pass
             self.loss_scale.update(outcome.skipped)
         return outcome
 
-    def queue(self, step: int, update: Update, rate: float, scale: float, stop: bool) -> Tensor:
+    def queue(self, step: int, update: Update, lr: float, scale: float, stop: bool) -> Tensor:
         """Hand the device an update's work. [5]: the objective's sums, the ranks that ask to stop, and the norm."""
-        ranks, clip = self.ranks, self.config.train.clip
-        sums = torch.zeros(3, device=ranks.device)
+        ranks = self.ranks
+        self._lr.fill_(lr)
+        # DDP and ZeRO average over ranks, where the update's mean needs their sum.
+        self._gradient_excess.fill_(scale / self.strategy.gradient_divisor)
+        if self._casts:
+            self._casts.refresh()
+        figures = torch.zeros(5, device=ranks.device)
+        sums = figures[:3]
         for index, batch in update.batches.items():
             # Dropout depends on the place in the run alone, so it has no state to save.
             torch.manual_seed(_seed(self.config.seed, step, index))
             sums += self.strategy.accumulate(batch, scale / update.tokens, last=index == max(update.batches))
+        norm = self.strategy.step(self._apply)
+        if stop:
+            figures[3].fill_(1)
+        ranks.all_reduce_sum(figures)
+        torch.div(norm, self._gradient_excess, out=figures[4])
+        return figures
 
-        excess = scale / ranks.count  # the strategies average over ranks, where the update's mean needs their sum
-
-        def apply(shards: Sequence[Shard], norm: Tensor) -> None:
-            # Without clipping it is still divided, so that a norm that is not finite gives such a divisor.
-            self.optimizer.step(shards, rate, (norm / (clip or inf)).clamp(min=excess))
-
-        norm = self.strategy.step(apply) / excess
-        return torch.cat([ranks.add_up(torch.cat([sums, sums.new_full((1,), stop)])), norm.view(1)])
+    def _apply(self, shards: Sequence[Shard], norm: Tensor) -> None:
+        """Unscale, clip and step. Without clipping the norm is still divided, so that it passes on a NaN."""
+        divisor = torch.maximum(norm / (self.config.train.clip or inf), self._gradient_excess.to(norm.device))
+        self.optimizer.step(shards, self._lr, divisor)
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
@@ -154,23 +182,43 @@ class Engine:
             micro_tokens=int(self.hardware.settings.micro_tokens),
             share=self.ranks.rank,
             shares=self.ranks.count,
-            fill=fix_shape if has_flash_kernels(self.ranks.device) else round_tokens,
+            fill=self.fill,
+            finish=self.prepare,
         )
+
+    @property
+    def fill(self) -> Fill:
+        return fix_shape if backend_of(self.ranks.device).is_accelerator else round_tokens
+
+    def prepare(self, batch: Batch) -> Batch:
+        """A host batch with what this run's attention kernel needs."""
+        return prepare_attention(batch, self.hardware.settings.attention, self.config.model, self.ranks.device)
 
     def whole_model(self) -> Network:
         """A model that this rank can run at its own pace. Under ZeRO-3 it is a copy, which all ranks make."""
         return self.model if self.strategy.zero_stage < 3 else self.model_with(self.copy_weights())
 
-    def copy_weights(self) -> dict[str, Tensor]:
-        """All ranks call this."""
-        return {name: value.to(self.ranks.device, copy=True) for name, value in self.strategy.weights()}
+    def copy_weights(self, names: Collection[str] | None = None) -> dict[str, Tensor]:
+        """Of `names`, or of all. All ranks call this."""
+        weights = self.strategy.weights() if names is None or names else ()
+        return {name: value.to(self.ranks.device, copy=True) for name, value in weights if not names or name in names}
 
     def model_with(self, weights: dict[str, Tensor]) -> Network:
         return with_weights(self._new_model, weights)
 
     def moving_average(self) -> dict[str, Tensor]:
         """All ranks call this."""
-        return (self.copy_weights() if self.config.train.freeze else {}) | self.optimizer.moving_average()
+        frozen = {name for name, parameter in self.model.named_parameters() if not parameter.requires_grad}
+        return self.copy_weights(frozen) | self.optimizer.moving_average()
+
+    def _settle_ddp_buckets(self) -> None:
+        """DDP regroups its buckets after the first backward pass, which changes the order of summation.
+
+        With that one spent on filler, a resumed run adds exactly as an unbroken one does.
+        """
+        if self._casts:
+            self._casts.refresh()
+        self.strategy.accumulate(self.prepare(self.model.filler(self.fill)), 0, last=True)
 
     def _build(self) -> Objective:
         config, settings = self.config, self.hardware.settings

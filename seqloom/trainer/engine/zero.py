@@ -28,9 +28,12 @@ from seqloom.trainer.engine.strategy import Apply, Objective, Weights, learning,
 
 # DeepSpeed's default buffers take 2 GB each, whatever the model's size.
 _BUFFER_SHARE, _LEAST_BUFFER_VALUES, _MOST_BUFFER_VALUES = 32, 10**6, 2 * 10**8
+_BUFFER_ALIGNMENT = 64  # values. Stages 1 and 2 refuse an odd size
 
 
 class Zero:
+    recordings = 0
+
     def __init__(
         self,
         build: Callable[[], Objective],
@@ -41,11 +44,12 @@ class Zero:
         until_done: ExitStack,
     ) -> None:
         self._deepspeed = _start_deepspeed(ranks, until_done)
-        config = _config(hardware, parameters)
+        config = deepspeed_config(hardware, parameters)
         sharded = hardware.zero_stage == 3
         with self._deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32) if sharded else nullcontext():
             objective = build()
         self._model, self._device = objective.model, ranks.device
+        self.gradient_divisor = ranks.count
         if weights:
             for name, parameter in self._model.named_parameters():
                 with self._gathered(parameter, modifier_rank=0):
@@ -58,6 +62,7 @@ class Zero:
             plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
         accelerator = start_accelerator(until_done, deepspeed_plugin=plugin)
         self._engine, _ = accelerator.prepare(objective, self._callback)
+        until_done.push(self._release)
         self.zero_stage: int = self._engine.zero_optimization_stage()
         zero = self._engine.optimizer
         places = {
@@ -73,9 +78,9 @@ class Zero:
 
     def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
         self._engine.set_gradient_accumulation_boundary(last)
-        sums = self._engine(batch.to(self._device))
-        self._engine.backward(sums[0] * weight)
-        return sums.detach()
+        loss, sums = self._engine(batch.to(self._device))
+        self._engine.backward(loss * weight)
+        return sums
 
     def step(self, apply: Apply) -> Tensor:
         norm = torch.tensor(inf)  # if it is not finite, DeepSpeed does not call back
@@ -93,6 +98,11 @@ class Zero:
         for name, parameter in self._model.named_parameters():
             with self._gathered(parameter):
                 yield name, parameter.data
+
+    def _release(self, error_type: object, *_: object) -> None:
+        """DeepSpeed's hooks keep its memory alive. After an error they stay: removing them waits for the device."""
+        if error_type is None:
+            self._engine.destroy()
 
     def _gathered(self, parameter: Tensor, **options: int) -> AbstractContextManager[None]:
         """Does nothing below stage 3."""
@@ -122,10 +132,12 @@ def _in_groups(parameters: Iterable[Tensor], values: int) -> list[list[Tensor]]:
     return list(groups.values())
 
 
-def _config(hardware: Hardware, parameters: int) -> dict[str, Any]:
+def deepspeed_config(hardware: Hardware, parameters: int) -> dict[str, Any]:
     values = min(max(parameters // _BUFFER_SHARE, _LEAST_BUFFER_VALUES), _MOST_BUFFER_VALUES)
+    values -= values % _BUFFER_ALIGNMENT
     zero: dict[str, Any] = {
         "stage": hardware.zero_stage,
+        "overlap_comm": True,
         "reduce_bucket_size": values,
         "allgather_bucket_size": values,
         "stage3_prefetch_bucket_size": values,
@@ -144,6 +156,7 @@ def _config(hardware: Hardware, parameters: int) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": 0.0,
+        "timers": {"throughput": {"enabled": False}},  # it would synchronise the device at each micro-batch
         "zero_force_ds_cpu_optimizer": False,
     }
 

@@ -1,0 +1,243 @@
+"""Everything that depends on the kind of device. Other modules ask `backend_of(device)`, and a test holds that."""
+
+import os
+import platform
+import resource
+import sys
+from collections.abc import Callable
+from functools import cache
+from itertools import pairwise
+from time import perf_counter
+
+import psutil
+import torch
+from torch import Tensor
+
+from seqloom.errors import SeqloomError
+
+_BF16_GAIN = 1.2  # on a matmul. The casts around each take as much
+
+
+class Cpu:
+    is_accelerator = False  # the CPU has hand-written dropout, RMSNorm and attention, and tighter attention bins
+    has_cuda_graphs = False
+    has_nccl = False
+    has_flash_attention = False
+    has_flex_attention = False  # torch has its backward pass for CUDA only
+    fused_adam_unscales = True  # the kernel obeys `grad_scale` and `found_inf`
+    logits_per_chunk = 2**23  # of the loss, to stay in the cache
+    matmul_size = 1024  # at which the peak is measured
+
+    def name(self, device: torch.device) -> str:
+        threads = torch.get_num_threads()
+        return "CPU, 1 thread" if threads == 1 else f"CPU, {threads} threads"
+
+    def identity(self, device: torch.device) -> str:
+        """Tells kinds of processor apart, so that a timing is reused only on the same kind."""
+        features = sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
+        return " ".join([platform.machine(), *features])
+
+    def reference_device(self, device: torch.device) -> torch.device:
+        """Where the start-up trial runs plain fp32."""
+        return device
+
+    def is_nvidia_ampere_or_newer(self, device: torch.device) -> bool:
+        """Such a card is sure to have flash attention, and 16-bit matmuls with an fp32 result."""
+        return False
+
+    def half_precisions(self, device: torch.device, d_model: int, d_ff: int) -> list[str]:
+        """The 16-bit precisions that may be faster than fp32, the safest first.
+
+        A CPU is timed, as the instructions that it lists tell little of what its libraries make of them.
+        """
+        fp32, bf16 = (_matmul_seconds(d_model, d_ff, dtype) for dtype in (torch.float32, torch.bfloat16))
+        return ["bf16"] if fp32 > _BF16_GAIN * bf16 else []
+
+    def total_memory(self, device: torch.device, ranks_on_machine: int) -> float:
+        return psutil.virtual_memory().total / ranks_on_machine
+
+    def peak_memory(self, device: torch.device) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def limit_memory(self, device: torch.device, most_bytes: float, share: float) -> None:
+        """Make allocations fail beyond `share` of the free memory, or of `most_bytes`. The CPU has no such limit."""
+
+    def empty_cache(self) -> None:
+        """Hand freed memory back to the driver."""
+
+    def synchronize(self, device: torch.device) -> None:
+        """Wait for the work that is queued."""
+
+    def pin(self, tensor: Tensor) -> Tensor:
+        """A host tensor that can be copied to the device while the host goes on."""
+        return tensor
+
+    def send(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return tensor.to(device)
+
+    def start_timer(self) -> Callable[[], Callable[[], float]]:
+        """Returns the function that stops it. That returns one that reads it, once the device has finished."""
+        began = perf_counter()
+
+        def stop() -> Callable[[], float]:
+            seconds = perf_counter() - began
+            return lambda: seconds
+
+        return stop
+
+
+class Cuda(Cpu):
+    """NVIDIA's GPUs, and AMD's under ROCm."""
+
+    is_accelerator = True
+    has_cuda_graphs = True
+    has_nccl = True
+    has_flash_attention = True  # on some cards
+    has_flex_attention = True
+    logits_per_chunk = 2**27  # to keep the card busy
+    matmul_size = 4096
+
+    def name(self, device: torch.device) -> str:
+        return torch.cuda.get_device_properties(device).name
+
+    def identity(self, device: torch.device) -> str:
+        return self.name(device)
+
+    def is_nvidia_ampere_or_newer(self, device: torch.device) -> bool:
+        # ROCm reports a compute capability too, made from the architecture's name.
+        return not torch.version.hip and torch.cuda.get_device_properties(device).major >= 8
+
+    def half_precisions(self, device: torch.device, d_model: int, d_ff: int) -> list[str]:
+        has_bf16 = torch.version.hip or self.is_nvidia_ampere_or_newer(device)
+        return ["bf16", "fp16"] if has_bf16 else ["fp16"]
+
+    def total_memory(self, device: torch.device, ranks_on_machine: int) -> float:
+        return torch.cuda.get_device_properties(device).total_memory
+
+    def peak_memory(self, device: torch.device) -> int:
+        return torch.cuda.max_memory_allocated(device)
+
+    def limit_memory(self, device: torch.device, most_bytes: float, share: float) -> None:
+        free, total = torch.cuda.mem_get_info(device)
+        usable = min(free + torch.cuda.memory_reserved(device), most_bytes)
+        torch.cuda.set_per_process_memory_fraction(share * usable / total, device.index)
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def synchronize(self, device: torch.device) -> None:
+        torch.cuda.synchronize(device)
+
+    def pin(self, tensor: Tensor) -> Tensor:
+        return tensor.pin_memory()
+
+    def send(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return self.pin(tensor).to(device, non_blocking=True)
+
+    def start_timer(self) -> Callable[[], Callable[[], float]]:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+
+        def stop() -> Callable[[], float]:
+            end.record()
+            return lambda: start.elapsed_time(end) / 1000
+
+        return stop
+
+
+class Mps(Cpu):
+    """Apple's GPUs."""
+
+    is_accelerator = True
+    fused_adam_unscales = False  # some releases of torch silently ignore both
+    logits_per_chunk = 2**25
+    matmul_size = 2048
+
+    def name(self, device: torch.device) -> str:
+        return "Apple GPU"
+
+    def identity(self, device: torch.device) -> str:
+        return f"Apple GPU, macOS {platform.mac_ver()[0]}"  # its kernels come with the system
+
+    def reference_device(self, device: torch.device) -> torch.device:
+        return torch.device("cpu")  # which has the same memory, and is faster for a small model
+
+    def half_precisions(self, device: torch.device, d_model: int, d_ff: int) -> list[str]:
+        return ["bf16", "fp16"]
+
+    def total_memory(self, device: torch.device, ranks_on_machine: int) -> float:
+        return torch.mps.recommended_max_memory()
+
+    def peak_memory(self, device: torch.device) -> int:
+        return torch.mps.driver_allocated_memory()
+
+    def limit_memory(self, device: torch.device, most_bytes: float, share: float) -> None:
+        torch.mps.set_per_process_memory_fraction(share * min(1.0, most_bytes / torch.mps.recommended_max_memory()))
+
+    def empty_cache(self) -> None:
+        torch.mps.empty_cache()
+
+    def synchronize(self, device: torch.device) -> None:
+        torch.mps.synchronize()
+
+
+BACKENDS = {"cpu": Cpu(), "cuda": Cuda(), "mps": Mps()}
+
+
+def backend_of(device: torch.device) -> Cpu:
+    """A model that is loaded onto any other kind of device is treated as Apple's is: torch's plain kernels only."""
+    return BACKENDS.get(device.type, BACKENDS["mps"])
+
+
+def inference_device() -> torch.device:
+    """A CUDA GPU, if there is one. Apple's must be named, since no trial checks it outside training."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def training_device(asked: str, distributed: bool) -> torch.device:
+    """This process's device, for `hardware.device`. `distributed` is for several ranks, or for ZeRO."""
+    found = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+        found, reason = "cpu", "the launcher asks for the CPU"
+    elif found == "mps" and distributed:
+        found, reason = "cpu", "Apple's GPU serves one process, without ZeRO"
+    else:
+        reason = "torch finds no such GPU here; `seqloom doctor` says why"
+    if asked not in ("auto", "cpu", found):
+        raise SeqloomError(f"hardware.device={asked}: {reason}")
+    kind = found if asked == "auto" else asked
+    return torch.device("cuda", _card_index()) if kind == "cuda" else torch.device(kind)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU, Apple's GPU, cuBLAS and NCCL each report it in words of their own."""
+    words = "out of memory", "can't allocate memory", "ALLOC_FAILED"
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(each in str(error) for each in words)
+
+
+@cache
+def scalar_zero(device: torch.device) -> Tensor:
+    return torch.zeros((), device=device)
+
+
+def _card_index() -> int:
+    """Accelerate's DDP and DeepSpeed both take LOCAL_RANK for the index of this process's GPU."""
+    cards = torch.cuda.device_count()
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if cards == 1 and "SLURM_PROCID" in os.environ:  # SLURM has bound each task to a card, which it sees as the first
+        if "LOCAL_RANK" in os.environ:
+            os.environ["LOCAL_RANK"] = "0"
+    elif processes > cards:
+        raise SeqloomError(f"the launcher started {processes} processes here, for {cards} GPUs")
+    if "LOCAL_RANK" in os.environ:
+        return int(os.environ["LOCAL_RANK"])
+    return torch.cuda.current_device()
+
+
+def _matmul_seconds(d_model: int, d_ff: int, dtype: torch.dtype) -> float:
+    x, weight = (torch.ones(rows, min(d_model, 512), dtype=dtype) for rows in (512, min(d_ff, 1024)))
+    marks = [perf_counter()]
+    while len(marks) < 4 or marks[-1] - marks[1] < 0.02:
+        torch.mm(x, weight.T)
+        marks.append(perf_counter())
+    return min(later - mark for mark, later in pairwise(marks))

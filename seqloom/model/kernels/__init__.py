@@ -1,0 +1,1 @@
+"""Hand-tuned paths for the CPU and the GPU. Each is tested against the plain one."""
