@@ -1,8 +1,8 @@
 """The GPU's tests, benchmark and profile, in one report: python benchmarks/gpu.py [--data DATA] [PART ...]
 
-It installs nothing and needs no network. DATA holds news-en-de/ and multi30k/; without it, only `tests`, `bench` and
-`profile` run. The report is rewritten after each measurement, and names whatever failed, was skipped or was not
-reached in time. Without a GPU this is a rehearsal, on the CPU and at toy sizes.
+It installs nothing and needs no network. DATA holds news-en-de/ and multi30k/; without it, only `trial`, `tests`,
+`bench` and `profile` run. The report is rewritten after each measurement, and names whatever failed, was skipped or
+was not reached in time. Without a GPU this is a rehearsal, on the CPU and at toy sizes.
 """
 
 import argparse
@@ -28,14 +28,20 @@ from peers.common import BASE, BIG, CUDA, Failed, Job, Limits, run, speed_of  # 
 
 THREADS = 4 if CUDA else 1
 PIECES, TOY = 32_000 if CUDA else 2000, (32, 2, 64, 1)
-FAST = "hardware.compile=true", f"hardware.cuda_graphs={str(CUDA).lower()}"
+TRIAL = "hardware.trial=true"  # a GPU's default
+EAGER = "hardware.trial=false"
 # The model, the tokens in an update, the updates that are not timed and that are, and the targets.
 JOBS = {
     "base": (BASE, 25_000, 40, 60, "2x; 900,000 tokens/s; half the memory"),
     "base-4k": (BASE, 4096, 200, 100, "3x"),
     "big": (BIG, 25_000, 20, 40, "2x; 350,000 tokens/s; half the memory"),
 }
-OURS = {"seqloom": FAST, "seqloom, compiled only": FAST[:1], "seqloom, eager": (), "fp32": ("hardware.precision=fp32",)}
+OURS = {
+    "seqloom": [TRIAL],
+    "seqloom, compiled only": [EAGER, "hardware.compile=true"],
+    "seqloom, eager": [EAGER],
+    "fp32": [EAGER, "hardware.precision=fp32"],
+}
 PEERS = {
     "Eole": ("eole", eole.updates),
     "Seq2SeqTrainer": ("transformers", hugging_face.updates),
@@ -43,7 +49,7 @@ PEERS = {
     "Eole, compiled": ("eole", partial(eole.updates, torch_compile=True)),
     "Eole, pure bf16": ("optimi", partial(eole.updates, use_amp=False)),
 }
-WARMED = [(name, system) for name in ("base", "big") for system in ("seqloom", "Seq2SeqTrainer, compiled")]
+WARMED = [(name, "Seq2SeqTrainer, compiled") for name in ("base", "big")]
 sections, measured = {}, {}  # by title: text; by job and system: tokens per second, MB and seconds
 
 
@@ -74,6 +80,16 @@ def updates(system, job, folder):
     return PEERS[system][1](job, folder, THREADS, True)
 
 
+def trial(name="base"):
+    """Its results are cached, so the timed runs of this job go straight to training."""
+    if ARGUMENTS.data:
+        command = ["train", "base", f"out={mkdtemp(dir=ARGUMENTS.work)}", *ours.settings(job_of(name)), TRIAL]
+    else:
+        command = ["bench", *on_random_tokens()]
+    result = run([sys.executable, "-m", "seqloom", *command], THREADS, until="^Ranks: ")
+    return "Trial on" + result.text().partition("Trial on")[2] + f"It took {result.seconds:.0f} s."
+
+
 def tests():
     """Nothing here is timed, so the compilers fill their caches meanwhile."""
     workers = ["-n", "6"] if CUDA and find_spec("xdist") else []
@@ -94,7 +110,7 @@ def throughput(name, system):
 def on_random_tokens():
     shape = zip(("d_model", "heads", "d_ff", "encoder_layers", "decoder_layers"), (*TOY, 1), strict=True)
     toy = [f"model={json.dumps(dict(shape))}", "train.batch_tokens=512"]
-    return ["base", f"data.vocab_size={PIECES}", *toy * (not CUDA), *FAST]
+    return ["base", f"data.vocab_size={PIECES}", *toy * (not CUDA), TRIAL]
 
 
 def bench():
@@ -102,16 +118,16 @@ def bench():
 
 
 def profile():
-    settings = ["base", *ours.settings(job_of("base")), *FAST] if ARGUMENTS.data else on_random_tokens()
+    settings = ["base", *ours.settings(job_of("base")), TRIAL] if ARGUMENTS.data else on_random_tokens()
     return run([sys.executable, Path(__file__).with_name("by_kernel.py"), *settings], THREADS).text(26)
 
 
 def quality():
     text, folder, lines = corpus("multi30k-de"), ARGUMENTS.work / "small", []
     source, reference = text.sides["test"]
-    runs = {"eager, all its updates (the CPU's BLEU is 40.3)": [f"train.steps={4000 if CUDA else 4}"]}
-    runs |= dict.fromkeys(("cold cache", "warm cache (38 in 30 s)"), (*FAST, f"train.steps={1500 if CUDA else 4}"))
-    cache = {"TORCHINDUCTOR_CACHE_DIR": mkdtemp(dir=ARGUMENTS.work)}
+    runs = {"eager, all its updates (the CPU's BLEU is 40.3)": [EAGER, f"train.steps={4000 if CUDA else 4}"]}
+    runs |= dict.fromkeys(("cold cache", "warm cache (38 in 30 s)"), (TRIAL, f"train.steps={1500 if CUDA else 4}"))
+    cache = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME"), mkdtemp(dir=ARGUMENTS.work))
     for name, settings in runs.items():
         seconds = ours.train("small", folder, THREADS, *text.files(), "wandb.mode=disabled", *settings, **cache).seconds
         evaluate = [sys.executable, "-m", "seqloom", "evaluate", folder, "--source", source, "--reference", reference]
@@ -145,8 +161,8 @@ def parts():
     def runs(names, systems):
         return {f"{name}: {system}": partial(throughput, name, system) for name in names for system in systems}
 
-    each = {name: {name: measure} for name, measure in (("tests", tests), ("profile", profile))}
-    each |= {name: runs([name], first) for name in JOBS}
+    each = {name: {name: measure} for name, measure in (("trial", trial), ("tests", tests), ("profile", profile))}
+    each |= {name: {f"{name}: trial": partial(trial, name)} | runs([name], first) for name in JOBS}
     each |= {"compiled": runs(JOBS, compiled), "modes": runs(["base"], ["fp32", "seqloom, compiled only"])}
     return each | {measure.__name__: {measure.__name__: measure} for measure in (quality, decoding, bench)}
 
@@ -173,8 +189,9 @@ def write_report(left):
     title = torch.cuda.get_device_name() if CUDA else "A rehearsal on the CPU, which tells nothing of a GPU"
     lines = [f"# {title}\n\nPython {platform.python_version()}, {versions}. {time.perf_counter() - BEGAN:.0f} s."]
     lines += [f"\nNot reached: {'; '.join(left)}."] * bool(left)
+    lines += [f"\n## The start-up trial\n\n{sections['trial']}"] if "trial" in sections else []
     lines += speed_tables()
-    lines += [f"\n## {title}\n\n````\n{text.strip()}\n````" for title, text in sections.items()]
+    lines += [f"\n## {title}\n\n````\n{text.strip()}\n````" for title, text in sections.items() if title != "trial"]
     ARGUMENTS.report.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
@@ -210,4 +227,5 @@ if __name__ == "__main__":
     Limits.deadline, Limits.may_install = BEGAN + 60 * ARGUMENTS.minutes - 10, False
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     os.environ |= {"HF_HUB_OFFLINE": "1", "TORCH_COMPILE_DISABLE": str(int(not CUDA))}
+    os.environ["XDG_CACHE_HOME"] = str(ARGUMENTS.work / "cache")  # for the trial's results
     sys.exit(main())

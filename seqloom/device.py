@@ -22,7 +22,6 @@ class Cpu:
     is_accelerator = False  # the CPU has hand-written dropout, RMSNorm and attention, and tighter attention bins
     has_cuda_graphs = False
     has_nccl = False
-    has_flash_attention = False
     has_flex_attention = False  # torch has its backward pass for CUDA only
     fused_adam_unscales = True  # the kernel obeys `grad_scale` and `found_inf`
     logits_per_chunk = 2**23  # of the loss, to stay in the cache
@@ -43,6 +42,9 @@ class Cpu:
 
     def is_nvidia_ampere_or_newer(self, device: torch.device) -> bool:
         """Such a card is sure to have flash attention, and 16-bit matmuls with an fp32 result."""
+        return False
+
+    def may_have_flash_attention(self, device: torch.device) -> bool:
         return False
 
     def half_precisions(self, device: torch.device, d_model: int, d_ff: int) -> list[str]:
@@ -92,7 +94,6 @@ class Cuda(Cpu):
     is_accelerator = True
     has_cuda_graphs = True
     has_nccl = True
-    has_flash_attention = True  # on some cards
     has_flex_attention = True
     logits_per_chunk = 2**27  # to keep the card busy
     matmul_size = 4096
@@ -106,6 +107,10 @@ class Cuda(Cpu):
     def is_nvidia_ampere_or_newer(self, device: torch.device) -> bool:
         # ROCm reports a compute capability too, made from the architecture's name.
         return not torch.version.hip and torch.cuda.get_device_properties(device).major >= 8
+
+    def may_have_flash_attention(self, device: torch.device) -> bool:
+        """Which of AMD's cards have it depends on torch's build, so only the start-up trial can tell."""
+        return bool(torch.version.hip) or self.is_nvidia_ampere_or_newer(device)
 
     def half_precisions(self, device: torch.device, d_model: int, d_ff: int) -> list[str]:
         has_bf16 = torch.version.hip or self.is_nvidia_ampere_or_newer(device)

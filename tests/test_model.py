@@ -11,10 +11,13 @@ from torch.func import functional_call
 from torch.nn.utils.rnn import pad_sequence
 
 from seqloom.batch import BOS, PAD, Batch, Packed, fix_shape, round_tokens
-from seqloom.device import Cpu
+from seqloom.config import ModelConfig
+from seqloom.device import BACKENDS, Cpu, Cuda
 from seqloom.model import loss as loss_module
 from seqloom.model.attention import prepare_attention, within_sentences
+from seqloom.model.kernels import gpu_attention
 from seqloom.model.pointwise import Dropout, RMSNorm
+from seqloom.model.positions import RelativeBias
 
 each_layout = pytest.mark.parametrize("options", LAYOUTS.values(), ids=LAYOUTS)
 
@@ -262,3 +265,23 @@ def test_compiled_layers_equal_eager_ones():
     eager = gradients(model(batch, 0.1).total, model)
     model.compile_layers()
     torch.testing.assert_close(gradients(model(batch, 0.1).total, model), eager, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+@pytest.mark.parametrize("causal", [False, True])
+def test_torchs_compiled_flex_attention_reads_our_tiles_rightly(causal, monkeypatch):
+    """On the CPU, which has its forward pass only. The causal case has a relative bias."""
+    from torch.nn.attention.flex_attention import flex_attention
+
+    sides = [[*random_sentences(20, seed), [5] * longest] for seed, longest in ((1, 150), (2, 300))]
+    batch, config = Batch.from_lists(*sides, fix_shape), ModelConfig(d_model=64, heads=2)
+    queries, keys = batch.target, batch.target if causal else batch.source
+    inputs = [torch.randn(len(side.ids), 2, 32) for side in (queries, keys, keys)]
+    options = {"heads": 2, "causal": causal, "relative": RelativeBias(config, True) if causal else None}
+    expected = within_sentences(queries, keys, **options)(*inputs)
+    monkeypatch.setitem(BACKENDS, "cpu", Cuda())
+    monkeypatch.setattr(gpu_attention, "_compiled_flex_attention", lambda: torch.compile(flex_attention, dynamic=False))
+    batch = prepare_attention(batch, "flex", config, torch.device("cpu"))
+    found = within_sentences(batch.target, batch.target if causal else batch.source, **options)(*inputs)
+    torch.testing.assert_close(found, expected)

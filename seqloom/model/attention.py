@@ -68,7 +68,7 @@ def attention_unsupported_reason(kernel: str, model: ModelConfig, precision: str
     needs = {
         "sdpa": {},
         "flash": {
-            "a CUDA GPU": backend.has_flash_attention,
+            "a GPU of compute capability 8.0 or more": backend.may_have_flash_attention(device),
             "bf16 or fp16": precision != "fp32",
             "heads whose width is a multiple of 8, up to 256": model.head_dim % 8 == 0 and model.head_dim <= 256,
             "model.attention_dropout=0": not model.attention_dropout,

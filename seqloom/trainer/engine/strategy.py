@@ -92,7 +92,7 @@ class DDPStrategy:
 
 def mixed_precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
     if dtype == torch.float32:
-        return nullcontext()
+        return torch.autocast(device.type, enabled=False)
     # A micro-batch uses each weight once, so autocast's cache would only hold memory.
     return torch.autocast(device.type, dtype, cache_enabled=False)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
@@ -110,11 +111,11 @@ class Measurements:
         try:
             stored = read_json(_cache_path(key))
             return cls([Result.from_dict(each) for each in stored["results"]], stored["micro_tokens"])
-        except (OSError, SeqloomError, KeyError, TypeError):  # it is only a cache
+        except (OSError, RuntimeError, SeqloomError, KeyError, TypeError):  # it is only a cache
             return cls()
 
     def write(self, key: str) -> None:
-        with suppress(OSError):  # a compute node's home may be read-only
+        with suppress(OSError, RuntimeError):  # a compute node's home may be read-only
             write_json(_cache_path(key), asdict(self))
 
 
@@ -138,6 +139,7 @@ def trial_key(setup: str, workload: Workload, hardware: Hardware, ranks: Ranks) 
         ranks.gather(backend_of(ranks.device).identity(ranks.device)),
         hardware.settings.model_dump(mode="json", exclude=ignored),
         hardware.tuning,
+        all(ranks.gather(shutil.which(os.environ.get("CC", "cc")))),  # compiled candidates need it
         config.task,
         config.model.model_dump(mode="json", exclude={"init"}),
         config.train.model_dump(mode="json", include={"batch_tokens", "optimizer", "freeze"}),
@@ -148,4 +150,5 @@ def trial_key(setup: str, workload: Workload, hardware: Hardware, ranks: Ranks) 
 
 
 def _cache_path(key: str) -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "seqloom/trials" / f"{key}.json"  # noqa: PTH111
+    """Raises RuntimeError for a user without a home folder."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "seqloom" / "trials" / f"{key}.json"

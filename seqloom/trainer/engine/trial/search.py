@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
-from math import isfinite
+from math import ceil, isfinite
 from time import monotonic
 from typing import Any, NoReturn
 
@@ -101,7 +101,7 @@ class Search:
         return [replace(current, precision=each, attention=kernel) for each in precisions for kernel in kernels]
 
     def _rivals(self, current: Candidate) -> list[Candidate]:
-        """The other attention kernels. And among several ranks DDP, which overlaps the all-reduce as graphs do not."""
+        """The other attention kernels. On several ranks also DDP, which overlaps the all-reduce as graphs do not."""
         kernels = self._choices("attention", ["sdpa", "flex"] if self._asked["compile"] else ["sdpa"])
         rivals = [replace(current, attention=kernel) for kernel in kernels]
         return rivals + (self._without_graphs(current) if self._ranks.count > 1 else [])
@@ -147,9 +147,8 @@ class Search:
         cost = _COMPILE_SECONDS if candidate.needs_compiler else self._last_seconds
         if cost <= _MOST_SAVING * self._run_seconds():
             return None
-        return Result(
-            candidate, f"not tried: a run of {self._run_seconds():,.0f} s is too short to repay it", repeatable=False
-        )
+        problem = f"not tried: a run of {ceil(self._run_seconds()):,} s is too short to repay it"
+        return Result(candidate, problem, repeatable=False)
 
     def _measure(self, candidate: Candidate, optional: bool) -> Result:
         if self._ranks.is_main:
@@ -203,10 +202,8 @@ class Search:
         return self._reference
 
     def _fp16_problem(self, candidate: Candidate, reference: Fingerprint) -> str | None:
-        largest, limit = (
-            max(self._ranks.gather((reference.trained or reference).largest_activation)),
-            torch.finfo(torch.float16).max,
-        )
+        largest = max(self._ranks.gather((reference.trained or reference).largest_activation))
+        limit = torch.finfo(torch.float16).max
         headroom = _FP16_HEADROOM if self._asked["precision"] == "auto" else 1
         if candidate.precision == "fp16" and largest * headroom > limit:
             return f"activations reach {largest:,.0f}, and fp16 ends at {limit:,.0f}"
