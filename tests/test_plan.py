@@ -9,7 +9,7 @@ import pytest
 from support import prepared, texts_of, write_corpus
 
 from seqloom import SeqloomError
-from seqloom.batch import PAD, fix_shape
+from seqloom.batch import PAD, fix_shape, tensors_of
 from seqloom.data import plan, stream
 from seqloom.data.loader import load_updates, prefetch
 from seqloom.data.pairs import Pairs
@@ -206,4 +206,4 @@ def test_fixed_shapes_are_few_and_full(batch_tokens, ranks):
     sides = [side for batch in batches for side in (batch.source, batch.target)]
     assert sum(int(side.ids.count_nonzero()) for side in sides) > 0.97 * sum(len(side.ids) for side in sides)
     assert all(0 < side.lengths.min() <= side.lengths.max() <= side.bound == 256 for side in sides)
-    assert len({tuple(map(len, batch.tensors)) for batch in batches}) <= 30
+    assert len({tuple(map(len, tensors_of(batch))) for batch in batches}) <= 30

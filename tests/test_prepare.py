@@ -153,6 +153,7 @@ def test_unchanged_files_are_not_read_again_and_a_disguised_change_is_seen(tmp_p
 def test_interrupted_preparation_goes_on_where_it_stopped(tmp_path, pairs, monkeypatch):
     monkeypatch.setattr(sources, "CHUNK_PAIRS", 50)
     monkeypatch.setattr(prepare, "COMMIT_SECONDS", 0)
+    monkeypatch.setattr(prepare, "_WORK_PER_CHECK", 0)  # or a slow check, on a busy machine, would put off a commit
     for number in range(3):
         write_corpus(tmp_path / f"part-{number}", [("", "空"), *pairs[number * 150 :][:199]])
     data = {"train": {"source": tmp_path / "part-*.en", "target": tmp_path / "part-*.zh"}, "deduplicate": True}

@@ -35,7 +35,8 @@ def test_the_run_folder_and_its_metrics(tmp_path, corpus):
         assert 490 < row["train/tokens"] <= 512
         assert min(row["train/loss"], row["train/grad_norm"], row["speed/tokens_per_s"]) > 0
         assert (row["run/ranks"], row["run/zero_stage"], row["run/accumulation"]) == (1, 0, 1)
-    assert "auto" not in config.hardware.model_dump().values()
+    left_open = {key for key, value in config.hardware if value == "auto"}
+    assert left_open == {"device", "trial", "attention", "compile", "cuda_graphs"}  # so that it suits any other card
     assert saved_steps(out)[-3:] == [10, 12, 13] and len(saved_steps(out)) <= 4
     assert {path.name for path in (out / "model").iterdir()} == {"model.safetensors", "tokenizer.model", "config.json"}
     assert len({path.stat().st_mode for path in (out / "model").iterdir()}) == 1
