@@ -52,4 +52,7 @@ def export(
     """Write a translator for `hf` or `ctranslate2`. Returns how far its log-probabilities there are from ours."""
     from seqloom.interop.export import export
 
-    return export(load(model, "cpu", "translate"), Path(folder).expanduser().absolute(), format, quantization, force)
+    target = Path(folder).expanduser().absolute()
+    if target.exists() and target.resolve() == Path(model).expanduser().resolve() and force:
+        raise SeqloomError(f"{target} is the model that is being exported: export to another folder")
+    return export(load(model, "cpu", "translate"), target, format, quantization, force)

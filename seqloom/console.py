@@ -1,15 +1,41 @@
 """Messages and progress on standard error, which leaves standard output to results."""
 
+import errno
+import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from time import monotonic
 
 _SECONDS_BETWEEN_LINES = 10
 
+output_lost = threading.Event()  # nobody reads standard error any more
+
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    """A closed pipe or terminal does not raise, since the caller may be about to save a run."""
+    try:
+        print(message, file=sys.stderr, flush=True)
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):
+            raise
+        _discard_output()
+
+
+def check_terminal() -> None:
+    """After a hang-up. Other libraries write there too, and would fail."""
+    try:
+        os.write(2, b"")
+    except OSError:
+        _discard_output()
+
+
+def _discard_output() -> None:
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    output_lost.set()
 
 
 @contextmanager

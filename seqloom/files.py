@@ -1,5 +1,6 @@
 """Writes that a crash cannot leave half done, and versioned JSON."""
 
+import errno
 import fcntl
 import json
 import os
@@ -41,6 +42,18 @@ def commit(scratch: Path, path: Path) -> None:
 def discard(path: Path) -> None:
     """Delete a folder so that it is never seen half deleted under its own name."""
     delete(path.replace(scratch_for(path)))
+
+
+def move_folder(folder: Path, to: Path) -> None:
+    """Even to another disk, it is whole in one of the two places at every moment."""
+    try:
+        folder.rename(to)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        with atomically(to) as scratch:
+            shutil.copytree(folder, scratch)
+        discard(folder)
 
 
 def lock(file: IO[Any], wait: bool = False) -> bool:

@@ -190,5 +190,28 @@ def test_a_folder_in_use_is_overwritten_only_when_asked(translator_with, trained
     run = shutil.copytree(trained, tmp_path / "run")
     for own in (run, run / "model"):
         with pytest.raises(SeqloomError, match="holds a seqloom run or model"):
-            seqloom.export(run, own, "hf", force=True)
+            seqloom.export(trained, own, "hf", force=True)
     torch.testing.assert_close(*(seqloom.load(each).model.state_dict() for each in (run, trained)))
+
+
+def test_force_spares_the_source_the_other_format_and_the_users_files(trained, tmp_path):
+    seqloom.export(trained, hf := tmp_path / "hf", "hf")
+    before = snapshot(hf)
+    for model, form, message in [
+        (hf, "ctranslate2", "is the model that is being exported"),
+        (hf, "hf", "is the model that is being exported"),
+        (trained, "ctranslate2", "holds a model for transformers"),
+    ]:
+        with pytest.raises(SeqloomError, match=message):
+            seqloom.export(model, hf, form, force=True)
+    assert snapshot(hf) == before
+
+    (mine := tmp_path / "mine").mkdir()
+    for name in ("my-tokenizer.model", "my_vocabulary.json", "README.md"):
+        (mine / name).write_text("mine")
+    with pytest.raises(SeqloomError, match=r"README\.md is not from an export"):
+        seqloom.export(trained, mine, "ctranslate2", force=True)
+    (mine / "README.md").unlink()
+    before = snapshot(mine)
+    seqloom.export(trained, mine, "ctranslate2", force=True)
+    assert before.items() < snapshot(mine).items()

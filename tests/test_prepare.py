@@ -198,3 +198,16 @@ def test_runs_that_start_together_share_one_preparation(tmp_path):
     both = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in range(2)]
     (one, said), (other, also_said) = (process.communicate() for process in both)
     assert json.loads(one) == json.loads(other) and (said + also_said).count("Training the") == 1
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "starts.bin", "lengths.bin"])
+@pytest.mark.parametrize("commit_seconds", [0, 1000])
+def test_a_truncated_store_is_made_again(tmp_path, pairs, name, commit_seconds, monkeypatch):
+    monkeypatch.setattr(prepare, "COMMIT_SECONDS", commit_seconds)
+    source, target = write_corpus(tmp_path / "text", pairs[:300])
+    data = {"train": {"source": source, "target": target}}
+    path = prepared(tmp_path, data).store.folder / name
+    whole = path.read_bytes()
+    path.write_bytes(whole[:800])
+    store = prepared(tmp_path, data).store
+    assert path.read_bytes() == whole and len(store) == store.tallies[0].kept

@@ -1,20 +1,26 @@
 """A run is never lost, and never silently becomes another experiment."""
 
 import json
+import os
+import pty
 import re
 import resource
 import shutil
 import signal
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 from support import (
+    SEQLOOM,
     assert_same_run,
     cli,
     curve,
     cut_back,
     files,
+    logged_steps,
     metrics,
     saved_steps,
     snapshot,
@@ -61,7 +67,9 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, corpus, reci
         assert_same_run(train(cut_back(unbroken, tmp_path / str(step), step), *settings), unbroken)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL], ids=lambda number: number.name
+)
 def test_a_stopped_process_resumes_exactly(tmp_path, corpus, number):
     out = tmp_path / "stopped"
     settings = *corpus, "train.steps=60", f"train.save_every={1 if number == signal.SIGKILL else 100}"
@@ -149,11 +157,76 @@ def test_a_different_experiment_is_refused_and_left_untouched(out, settings, pai
     assert snapshot(out) == before
 
 
-def test_a_folder_of_the_users_own_is_refused(tmp_path, settings):
+@pytest.mark.parametrize("record", [None, '{"status": "done"}', '{"format": 1, "config": {}}', "[]", "not JSON"])
+def test_a_folder_of_the_users_own_is_refused(tmp_path, settings, record):
     (tmp_path / "config.yaml").write_text("mine")
-    with pytest.raises(SeqloomError, match="not a run folder"):
+    if record:
+        (tmp_path / "run.json").write_text(record)
+    before = snapshot(tmp_path)
+    with pytest.raises(SeqloomError, match=r"not a run folder|run\.json (was not written by seqloom|is damaged)"):
         train(tmp_path, *settings)
-    assert [path.name for path in tmp_path.iterdir()] == ["config.yaml"]
+    assert snapshot(tmp_path) == before
+
+
+def test_a_copied_or_moved_run_trains_where_it_is(out, finished, tmp_path):
+    before = snapshot(finished)
+    assert seqloom.train(out / "config.yaml", "train.steps=9") == out
+    moved = out.rename(tmp_path / "moved")
+    assert seqloom.train(moved / "config.yaml", "train.steps=10") == moved
+    assert [row["step"] for row in metrics(moved)] == list(range(1, 11))
+    assert snapshot(finished) == before and not out.exists()
+
+    config = moved / "config.yaml"
+    config.write_text(config.read_text().replace(str(moved), str(tmp_path / "edited")))
+    assert seqloom.train(config, "train.steps=1") == tmp_path / "edited"
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace(b"\n", b"\r\n"),
+        lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\n\n"),
+        lambda text: b"# my notes\n" + text.rstrip(),
+    ],
+    ids=["CRLF", "a BOM and blank lines", "a note and no last line break"],
+)
+def test_metrics_that_an_editor_has_saved_keep_their_rows(out, settings, save):
+    log = out / "metrics.jsonl"
+    log.write_bytes(edited := save(log.read_bytes()))
+    train(out, *settings, "train.steps=9")
+    steps = [json.loads(row)["step"] for row in log.read_bytes().splitlines() if b"step" in row]
+    assert log.read_bytes().startswith(edited) and steps == list(range(1, 10))
+
+
+@pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs a second file system")
+def test_a_run_with_its_checkpoints_on_another_disk_extends(tmp_path, settings):
+    out = train(tmp_path, *settings, "train.cooldown=0.4")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as disk:
+        (out / "checkpoints").symlink_to(shutil.move(out / "checkpoints", disk))
+        last = (out / "checkpoints/step-000008/model.safetensors").read_bytes()
+        assert metrics(train(out, *settings, "train.cooldown=0.4", "train.steps=12"))[-1]["step"] == 12
+        assert next(out.glob("earlier/*/step-000008/model.safetensors")).read_bytes() == last
+
+
+@pytest.mark.parametrize("ending", ["the pipe closes", "Ctrl-C ends the reader too", "the terminal closes"])
+def test_a_run_whose_output_is_lost_saves(tmp_path, corpus, ending):
+    reader, writer = pty.openpty() if "terminal" in ending else os.pipe()
+    endless = "train={steps: 100000, save_every: 100000, eval_every: 100000}"
+    command = [*SEQLOOM, "train", *train_arguments(tmp_path, *corpus, endless)]
+    with subprocess.Popen(command, stdout=writer, stderr=writer) as process:
+        os.close(writer)
+        try:
+            while logged_steps(tmp_path) < 3:
+                assert os.read(reader, 2**16)
+            os.close(reader)
+            if number := {"Ctrl-C ends the reader too": signal.SIGINT, "the terminal closes": signal.SIGHUP}.get(
+                ending
+            ):
+                process.send_signal(number)
+            assert process.wait(120) == 128 + (number or signal.SIGPIPE)
+        finally:
+            process.kill()
+    assert saved_steps(tmp_path) == [metrics(tmp_path)[-1]["step"]]
 
 
 def test_paths_cadence_and_hardware_may_change(finished, settings, pairs, tmp_path):

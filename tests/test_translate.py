@@ -10,8 +10,10 @@ from support import SEQLOOM, cli, train, write_corpus
 
 import seqloom
 from seqloom import SeqloomError
+from seqloom.data.text import read_lines
 from seqloom.inference.metrics import Bleu
 from seqloom.inference.segments import join_parts, split_line
+from seqloom.launch import lines as lines_module
 
 
 @pytest.fixture(scope="module")
@@ -173,3 +175,48 @@ def test_standard_input_is_answered_before_it_ends(trained):
             print(line, file=process.stdin, flush=True)
             assert process.stdout.readline() == expected
     assert process.returncode == 0
+
+
+def test_steady_input_is_answered_while_it_goes_on(monkeypatch):
+    """Its lines come sooner than a pause, and the clock gains 0.05 s with each."""
+    clock = [0.0]
+
+    def blocks(*_):
+        for _ in range(100):
+            clock[0] += 0.05
+            yield ["a line"]
+
+    monkeypatch.setattr(lines_module, "line_blocks", blocks)
+    monkeypatch.setattr(lines_module, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(lines_module.select, "select", lambda ready, *_: (ready, [], []))
+    sizes = [len(chunk) for chunk in lines_module.standard_input(None)]
+    assert sum(sizes) == 100 and max(sizes) <= 12
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".xz", ".bz2", ".zst"])
+def test_an_output_named_as_an_archive_is_one(tmp_path, suffix):
+    lines_module.write_answers("Translating", iter([["一", ""], ["two"]]), 3, path := tmp_path / f"out{suffix}")
+    assert list(read_lines(path)) == ["一", "", "two"] and not path.read_bytes().startswith("一".encode())
+
+
+def test_a_loaded_model_outlives_its_file(trained, tmp_path):
+    folder = shutil.copytree(trained / "model", tmp_path / "model")
+    translator = seqloom.load(folder)
+    before = translator.score(["ten cats"], ["十只猫"])
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.write(bytes((folder / "model.safetensors").stat().st_size))
+    assert translator.score(["ten cats"], ["十只猫"]) == before
+
+
+def test_what_is_not_a_list_of_lines_is_refused(trained, translator):
+    import pandas
+
+    for table in (pandas.DataFrame({"en": ["ten cats"]}), {"en": ["ten cats"]}):
+        with pytest.raises(SeqloomError, match="such as one column"):
+            translator.translate(table)
+    assert translator.translate(pandas.Series(["ten cats"])) == translator.translate(["ten cats"])
+    for reference in (None, float("nan"), ["十只猫", "十个猫"]):
+        with pytest.raises(SeqloomError, match="reference 1 must be one text"):
+            translator.evaluate(["ten cats"], [reference])
+    result = cli("evaluate", trained, "--source=a", "--reference=b", "--reference=c")
+    assert result.returncode == 1 and "--reference is given 2 times" in result.stderr

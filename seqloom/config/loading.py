@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
@@ -13,6 +14,7 @@ from pydantic import ValidationError
 from seqloom.config.kinds import Section
 from seqloom.config.schema import RunConfig
 from seqloom.errors import SeqloomError
+from seqloom.files import read_json
 
 ConfigSource = str | Path | Mapping[str, Any] | RunConfig
 S = TypeVar("S", bound=Section)
@@ -49,6 +51,8 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfi
     else:
         path = Path(source).expanduser()
         own = {"out": f"runs/{path.stem}"} | (_read(path) if path.is_file() else {"preset": str(source)})
+        if _is_a_runs_own(path, own["out"]):  # the run may have been copied or moved since it wrote that
+            own["out"] = path.parent
     name, layers = own.pop("preset", None), [own, *map(_parse_override, overrides)]
     preset = _read(_preset(str(name))) if name else {}
     model = reduce(_merge, layers).get("model")
@@ -80,6 +84,13 @@ def presets() -> dict[str, Path]:
     package = Path(__file__).parent
     in_wheel, in_checkout = package / "presets", package.parents[1] / "configs"
     return {path.stem: path for path in sorted((in_wheel if in_wheel.is_dir() else in_checkout).glob("*.yaml"))}
+
+
+def _is_a_runs_own(path: Path, out: object) -> bool:
+    """Whether `path` is a run folder's config.yaml, whose `out` nobody has edited."""
+    with suppress(OSError, SeqloomError, KeyError, TypeError):
+        return path.name == "config.yaml" and read_json(path.with_name("run.json"))["config"]["out"] == out
+    return False
 
 
 def _preset(name: str) -> Path:

@@ -21,7 +21,7 @@ from seqloom.data.plan import TrainingData, quotas_of
 from seqloom.data.sampling import Sampled
 from seqloom.data.sources import Chunk, in_chunks
 from seqloom.data.sources.corpus import CHUNK_PAIRS
-from seqloom.data.store import SUMMARY, Store, StoreWriter, Tally, read_tallies
+from seqloom.data.store import SUMMARY, Store, StoreWriter, Tally, is_whole, read_tallies
 from seqloom.data.stream import Stream
 from seqloom.data.survey import Survey, check_labels
 from seqloom.data.tokenizer import Tokenizer
@@ -152,6 +152,9 @@ def _prepare_store(survey: Survey, config: DataConfig, encoders: list[Encoder], 
     vocabulary = encoders[0].vocabulary
     ids = survey.reader.identity, vocabulary.files, vocabulary.labels
     folder = entry(cache, "store", texts, filters, survey.held_out, config.deduplicate, ids)
+    if (folder / SUMMARY).exists() and not is_whole(folder):
+        say(f"{folder} is damaged, so the corpus is tokenized again")
+        (folder / SUMMARY).unlink(missing_ok=True)
     with making(folder / SUMMARY) as needed:
         if needed:
             with StoreWriter(folder, len(encoders), survey.reader.token_type(vocabulary)) as writer:

@@ -75,6 +75,9 @@ class StoreWriter:
     def __init__(self, folder: Path, corpora: int, token_type: str) -> None:
         self.folder, self._dtype = folder, token_type
         done = read_json(folder / _PROGRESS) if (folder / _PROGRESS).exists() else {}
+        paths = [folder / name for name, _ in _arrays(token_type)]
+        if done and any(_size(path) < size for path, size in zip(paths, done["sizes"], strict=True)):
+            done = {}  # a file has been cut short, and going on would fill it with zeros
         self.tallies = [Tally(**each) for each in done.get("tallies", ())] or [Tally() for _ in range(corpora)]
         self.place: list[int] | None = done.get("place")  # the caller's note of how far it has come
         self._seen, self._sizes = Lengths(**done.get("seen", {})), done.get("sizes", [0, 0, 0])
@@ -114,6 +117,25 @@ class StoreWriter:
 
 def read_tallies(folder: Path) -> list[Tally]:
     return [Tally(**each) for each in read_json(folder / SUMMARY)["tallies"]]
+
+
+def is_whole(folder: Path) -> bool:
+    """Whether a finished store's files have the sizes that its summary implies. A copy or a full disk may cut them."""
+    pairs = sum(tally.kept for tally in read_tallies(folder))
+    arrays = _arrays(read_json(folder / SUMMARY)["dtype"])
+    token_bytes, start_bytes, length_bytes = (np.dtype(dtype).itemsize for _, dtype in arrays)
+    tokens, starts, lengths = (folder / name for name, _ in arrays)
+    if (_size(starts), _size(lengths)) != (pairs * start_bytes, 2 * pairs * length_bytes):
+        return False
+    if not pairs:
+        return True
+    last_start = np.fromfile(starts, arrays[1][1], offset=(pairs - 1) * start_bytes)
+    last_lengths = np.fromfile(lengths, arrays[2][1], offset=2 * (pairs - 1) * length_bytes)
+    return _size(tokens) == int(last_start[0] + last_lengths.sum()) * token_bytes
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else -1
 
 
 def _arrays(token_type: str) -> list[tuple[str, str]]:

@@ -16,13 +16,13 @@ MAX_LINE_BYTES = 2**20
 _BLOCK_BYTES = 2**18
 
 
-def _open_zstd(path: Path) -> Any:
+def _open_zstd(path: Path, mode: str = "rb") -> Any:
     import pyarrow
 
-    return pyarrow.input_stream(path, compression="zstd")
+    return (pyarrow.input_stream if mode == "rb" else pyarrow.output_stream)(path, compression="zstd")
 
 
-COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
+COMPRESSIONS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".xz": lzma.open,
     ".bz2": bz2.open,
@@ -55,10 +55,14 @@ def read_parallel(source: Path, target: Path, encoding: str = "utf-8") -> Iterat
 
 
 def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
-    """A file in blocks, unpacked if its name ends as an archive's does."""
-    unpack = COMPRESSIONS.get(path.suffix.lower())
-    with unpack(path) if unpack else path.open("rb") as stream:
+    """A file in blocks."""
+    with open_bytes(path, "rb") as stream:
         yield from decode(stream, str(path), encoding)
+
+
+def open_bytes(path: Path, mode: str) -> Any:
+    """Compressed, if the name ends as an archive's does."""
+    return COMPRESSIONS.get(path.suffix.lower(), open)(path, mode)
 
 
 def decode(stream: Any, name: str, encoding: str = "utf-8") -> Iterator[str]:

@@ -40,7 +40,7 @@ def draw_schedule(config: RunConfig) -> Figure:
 
 def _rows(path: Path) -> list[dict[str, float | None]]:
     with reading(path, ValueError), path.open("rb") as file:
-        rows = [json.loads(line) for line in file if line.endswith(b"\n")]  # the last may be half written
+        rows = [json.loads(line) for line in file if line.strip() and line.endswith(b"\n")]  # the last may be torn
     if not rows:
         raise SeqloomError(f"{path} has no rows yet")
     return rows

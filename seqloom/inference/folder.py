@@ -52,9 +52,14 @@ class StoredModel:
     def load(self, kind: type[Predictor[Any]]) -> Predictor[Any]:
         with reading(self.folder / WEIGHTS, SafetensorError, RuntimeError):
             model = with_weights(
-                lambda: kind.build(self.config, self.vocabulary, self.max_length), load_file(self.folder / WEIGHTS)
+                lambda: kind.build(self.config, self.vocabulary, self.max_length), load_weights(self.folder / WEIGHTS)
             )
         return kind(model.eval(), self.vocabulary, self.seen, self.columns)
+
+
+def load_weights(path: Path) -> dict[str, Tensor]:
+    """Copied into memory. safetensors maps the file, so a model would change when its file is overwritten."""
+    return {name: value.clone() for name, value in load_file(path).items()}
 
 
 def read_weight(folder: Path, name: str) -> Tensor:

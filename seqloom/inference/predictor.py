@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from math import isnan
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
@@ -126,6 +127,10 @@ class Predictor(Generic[N]):
             if len(sides[0]) != len(sides[1]) or not sides[0] or (reference is None and "source" in reader.text_sides):
                 raise SeqloomError("give a corpus, two files, or two lists of the same length")
             rows = {f"reference {number}": list(pair) for number, pair in enumerate(zip(*sides, strict=True), 1)}
+        for place, (_, wanted) in rows.items():
+            is_missing = wanted is None or (isinstance(wanted, float) and isnan(wanted))
+            if is_missing or not (reader.labelled or isinstance(wanted, str)):
+                raise SeqloomError(f"{place} must be one text, not {wanted!r:.60}")
         pairs = [(self.as_source(given), as_text(wanted).strip()) for given, wanted in rows.values()]
         labels: dict[str, str] = {}
         for place, pair in zip(rows, pairs, strict=True):
@@ -192,6 +197,8 @@ def as_text(answer: object) -> str:
 def each_of(inputs: Iterable[Any] | Path) -> Iterable[Any]:
     if isinstance(inputs, str | Path):
         raise SeqloomError("give a list of lines, not one string")
+    if isinstance(inputs, Mapping) or hasattr(inputs, "columns"):  # iterating would give the columns' names
+        raise SeqloomError(f"give a list of lines, such as one column, not a whole {type(inputs).__name__}")
     return inputs
 
 

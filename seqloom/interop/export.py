@@ -20,6 +20,7 @@ from seqloom.model.search import search
 
 FORMATS = {"hf": to_transformers, "ctranslate2": to_ctranslate2}
 CARD = "README.md"
+_TITLE = "# A translator made with seqloom"
 
 # The most by which a token's log-probability may differ, on average.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.03, "int8": 0.5}
@@ -35,7 +36,7 @@ def export(translator: Translator, folder: Path, form: str, precision: str = "fl
     writer = FORMATS[form]
     if not find_spec(writer.LIBRARY):
         raise SeqloomError(f"this export needs {writer.LIBRARY}: install seqloom's `export` extra")
-    _check_room(folder, force)
+    _check_room(folder, writer, force)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(".partial", f".{folder.name}.", folder if folder.exists() else folder.parent) as name:
         writer.write(translator, scratch := Path(name), precision)
@@ -47,18 +48,23 @@ def export(translator: Translator, folder: Path, form: str, precision: str = "fl
             )
         (scratch / CARD).write_text(_card(translator, writer, scratch, precision, difference), encoding="utf-8")
         folder.mkdir(exist_ok=True)
-        for pattern in writer.FILES:  # left by another model, they would be loaded with this one
-            for stale in folder.glob(pattern):
-                stale.unlink()
+        for stale in writer.FILES:  # left by another model, they would be loaded with this one
+            (folder / stale).unlink(missing_ok=True)
         for path in list(scratch.iterdir()):
             commit(path, folder / path.name)
     return difference
 
 
-def _check_room(folder: Path, force: bool) -> None:
+def _check_room(folder: Path, writer: ModuleType, force: bool) -> None:
     config = folder / "config.json"
     if (folder / "run.json").exists() or (config.is_file() and b'"seen"' in config.read_bytes()):
         raise SeqloomError(f"{folder} holds a seqloom run or model: export to another folder")
+    for other in FORMATS.values():
+        if other is not writer and any(any(folder.glob(pattern)) for pattern in other.WEIGHT_FILES):
+            raise SeqloomError(f"{folder} holds a model for {other.LIBRARY}, whose config.json this would replace")
+    card = folder / CARD
+    if force and card.is_file() and _TITLE.encode() not in card.read_bytes():
+        raise SeqloomError(f"{card} is not from an export, and would be replaced: move it, or export to another folder")
     if folder.exists() and any(folder.iterdir()) and not force:
         raise SeqloomError(f"{folder} is not empty; --force replaces the files of an export there, and keeps the rest")
 
@@ -96,7 +102,7 @@ def _card(translator: Translator, writer: ModuleType, folder: Path, precision: s
     listed = "".join(f"\n    {prefix!r}" for prefix in prefixes)
     paragraphs = [
         f"---\nlibrary_name: {writer.LIBRARY}\npipeline_tag: translation\n{base}---",
-        "# A translator made with seqloom",
+        _TITLE,
         f"It has {config.encoder_layers}+{config.decoder_layers} layers of width {config.d_model}, and "
         f"{parameters:,} parameters in {precision}. On the sentences that the export was checked with, its "
         f"log-probabilities differ from seqloom's by {difference:.1g} for each token.",

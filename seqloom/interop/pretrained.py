@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from seqloom.batch import UNK
@@ -19,7 +18,7 @@ from seqloom.data.tokenizer import ListedTokenizer, Tokenizer
 from seqloom.data.vocabulary import Vocabulary
 from seqloom.errors import SeqloomError
 from seqloom.files import reading
-from seqloom.inference.folder import CONFIG, with_weights
+from seqloom.inference.folder import CONFIG, load_weights, with_weights
 from seqloom.inference.translator import Translator
 from seqloom.interop.families import FAMILIES, T5, Family, settings_of, weight_name
 from seqloom.model.positions import sinusoids
@@ -123,7 +122,7 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
     for path in paths:
         with reading(path, SafetensorError, RuntimeError, EOFError, TypeError):
             try:
-                state |= torch.load(path, "cpu", weights_only=True) if path.suffix == ".bin" else load_file(path)
+                state |= torch.load(path, "cpu", weights_only=True) if path.suffix == ".bin" else load_weights(path)
             except pickle.UnpicklingError:
                 raise SeqloomError(f"{path} holds more than weights, and loading it could run code") from None
     return {name: value.float() for name, value in state.items()}

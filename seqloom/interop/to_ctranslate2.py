@@ -15,7 +15,14 @@ from seqloom.model.network import Stack
 from seqloom.model.positions import sinusoids
 
 LIBRARY = "ctranslate2"
-FILES = "model.bin", "config.json", "*_vocabulary.json", f"*{TOKENIZER}"
+WEIGHT_FILES = ("model.bin",)
+FILES = (
+    *WEIGHT_FILES,
+    "config.json",
+    *(f"{side}_vocabulary.json" for side in ("shared", "source", "target")),
+    TOKENIZER,
+    SOURCE + TOKENIZER,
+)
 CUT = "source.encode(lines, out_type=str)"
 CUT_AFTER_CODE = (
     "[[code, *source.encode(text, out_type=str)] for code, text in (line.split(None, 1) for line in lines)]"

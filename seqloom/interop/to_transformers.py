@@ -16,6 +16,7 @@ from seqloom.interop.families import FAMILIES, MARIAN, PEGASUS, T5, T5GEMMA, Fam
 from seqloom.model.positions import sinusoids
 
 LIBRARY = "transformers"
+WEIGHT_FILES = "*.safetensors", "pytorch_model*.bin"
 FILES = WEIGHTS, CONFIG, "tokenizer.json", "added_tokens.json", "special_tokens_map.json", "target_vocab.json"
 USAGE = """\
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer

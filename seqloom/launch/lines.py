@@ -6,13 +6,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
+from time import monotonic
 
 from seqloom.console import counting
-from seqloom.data.text import decode, line_blocks
+from seqloom.data.text import decode, line_blocks, open_bytes
 from seqloom.errors import SeqloomError
 from seqloom.inference.predictor import CHUNK_LINES, chunked
 
 _PAUSE_SECONDS = 0.1
+_LONGEST_WAIT_SECONDS = 0.5  # for input that never pauses
 
 
 def standard_input(output: Path | None) -> Iterator[list[str]]:
@@ -20,8 +22,14 @@ def standard_input(output: Path | None) -> Iterator[list[str]]:
     _check_apart([Path("/dev/stdin")], output)
     waiting: list[str] = []
     for lines in line_blocks(decode(sys.stdin.buffer, "standard input"), "standard input"):
+        if not waiting:
+            deadline = monotonic() + _LONGEST_WAIT_SECONDS
         waiting += lines
-        if len(waiting) >= CHUNK_LINES or not select.select([sys.stdin], [], [], _PAUSE_SECONDS)[0]:
+        if (
+            len(waiting) >= CHUNK_LINES
+            or monotonic() > deadline
+            or not select.select([sys.stdin], [], [], _PAUSE_SECONDS)[0]
+        ):
             yield from chunked(waiting)
             waiting = []
     yield from chunked(waiting)
@@ -44,7 +52,7 @@ def write_answers(what: str, chunks: Iterator[list[str]], total: int | None, out
         shows_already = output is None and sys.stdout.isatty()
         advance = (lambda _: None) if shows_already else stack.enter_context(counting(what, "lines", total))
         first = list(islice(chunks, 1))  # a mistake in the options must not cost the file that is there
-        file = stack.enter_context(output.open("wb")) if output else sys.stdout.buffer
+        file = stack.enter_context(open_bytes(output, "wb")) if output else sys.stdout.buffer
         for chunk in chain(first, chunks):
             file.write("".join(f"{answer}\n" for answer in chunk).encode())
             file.flush()

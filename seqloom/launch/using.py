@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 import seqloom
 from seqloom.console import say
+from seqloom.errors import SeqloomError
 from seqloom.launch.arguments import AsJson
 
 if TYPE_CHECKING:
@@ -135,7 +136,7 @@ def predict(
 def evaluate(
     models: Models,
     source: Annotated[str, Option(help="Lines; or without --reference, a file, folder or {…} as in data.valid.")],
-    reference: Annotated[Path | None, Option(help="The right answers, line by line.")] = None,
+    reference: Annotated[list[Path] | None, Option(help="The right answers, line by line.")] = None,
     beam: Beam = None,
     length_penalty: LengthPenalty = None,
     prefix: Prefix = None,
@@ -149,8 +150,11 @@ def evaluate(
     from seqloom.config.loading import parse_value
     from seqloom.inference.metrics import as_line
 
-    examples: Any = source if reference else parse_value(source, "--source")
-    scores = seqloom.load(models, device).evaluate(examples, reference, **search.model_dump(exclude_unset=True))
+    if reference and len(reference) > 1:
+        raise SeqloomError(f"--reference is given {len(reference)} times, and evaluate scores against one")
+    answers = reference[0] if reference else None
+    examples: Any = source if answers else parse_value(source, "--source")
+    scores = seqloom.load(models, device).evaluate(examples, answers, **search.model_dump(exclude_unset=True))
     print(json.dumps(scores) if as_json else as_line(scores))
 
 

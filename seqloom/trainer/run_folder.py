@@ -16,7 +16,7 @@ from uuid import uuid4
 from seqloom.config import HardwareConfig, RunConfig, dump_config
 from seqloom.console import say
 from seqloom.errors import NewerFormat, SeqloomError
-from seqloom.files import atomically, discard, lock, read_json, sweep_partials, write_json, write_text
+from seqloom.files import atomically, discard, lock, move_folder, read_json, sweep_partials, write_json, write_text
 from seqloom.inference.folder import FILES, WEIGHTS
 from seqloom.trainer.checkpoint import BEST_WEIGHTS, Checkpoint
 
@@ -31,9 +31,7 @@ class RunFolder:
         self._record, self._owner = self.out / "run.json", uuid4().hex
 
     def lock(self, until: ExitStack) -> None:
-        taken = [path.name for path in (self.resolved, self.metrics, self.checkpoints, self.model) if path.exists()]
-        if taken and not self._record.exists():
-            raise SeqloomError(f"{self.out} is not a run folder, but holds {', '.join(taken)}: set another `out`")
+        self._refuse_others_files()
         self.out.mkdir(parents=True, exist_ok=True)
         if not lock(until.enter_context((self.out / ".lock").open("a"))):
             raise SeqloomError(f"another process is training in {self.out}")
@@ -45,6 +43,7 @@ class RunFolder:
 
     def recorded(self) -> dict[str, Any] | None:
         """What `record` wrote, unless that run left no results to protect."""
+        self._refuse_others_files()
         has_results = self._saved() or self.model.exists() or (self.metrics.exists() and self.metrics.stat().st_size)
         return read_json(self._record) if has_results else None
 
@@ -109,12 +108,9 @@ class RunFolder:
             if len(later) == len(self._saved()) and self.model.exists():
                 later.insert(0, self.model)
             for folder in later:
-                folder.rename(aside / folder.name)
+                move_folder(folder, aside / folder.name)
             say(f"Moved the checkpoints after update {step} to {aside}")
-        with self.metrics.open("r+b") as file:
-            # A kill can leave half a row at the end.
-            rows = takewhile(lambda row: row.endswith(b"}\n") and json.loads(row)["step"] <= step, file)
-            file.truncate(sum(map(len, rows)))
+        self._cut_metrics_after(step)
 
     def append_metrics(self, row: dict[str, float]) -> None:
         self.check_owner()
@@ -144,6 +140,34 @@ class RunFolder:
             if older not in kept:
                 discard(folder)
 
+    def _refuse_others_files(self) -> None:
+        """Another tool's run.json and config.yaml, or the user's own, would be overwritten."""
+        ours = self._record, self.resolved, self.metrics, self.checkpoints, self.model
+        taken = [path.name for path in ours if path.exists()]
+        if taken and not self._has_own_record():
+            raise SeqloomError(f"{self.out} is not a run folder, but holds {', '.join(taken)}: set another `out`")
+
+    def _has_own_record(self) -> bool:
+        """One that is damaged, or of a newer format, is refused as such."""
+        return self._record.exists() and {"config", "digests"} <= read_json(self._record).keys()
+
+    def _cut_metrics_after(self, step: int) -> None:
+        """Earlier rows stay as they are, however an editor has saved them."""
+        rows = self.metrics.read_bytes().splitlines(keepends=True)
+        kept = list(takewhile(lambda row: (_step_of(row) or 0) <= step, rows))
+        if kept and not kept[-1].endswith((b"\n", b"\r")) and _step_of(kept[-1]) is None:
+            kept.pop()  # the half of a row that a kill has left
+        with self.metrics.open("r+b") as file:
+            file.seek(file.truncate(sum(map(len, kept))))
+            if kept and not kept[-1].endswith((b"\n", b"\r")):
+                file.write(b"\n")
+
     def _saved(self) -> dict[int, Path]:
         folders = (path for path in self.checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
         return dict(sorted((int(folder.name.removeprefix("step-")), folder) for folder in folders))
+
+
+def _step_of(row: bytes) -> int | None:
+    with suppress(ValueError, KeyError, TypeError):
+        return int(json.loads(row)["step"])
+    return None

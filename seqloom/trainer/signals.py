@@ -6,34 +6,45 @@ import signal
 import threading
 from typing import Self
 
+from seqloom.console import check_terminal, output_lost
 from seqloom.errors import LostContact
 
 
 class StopRequests:
-    """Ctrl-C, SIGTERM and SIGUSR1 ask to save and stop. Repeats change nothing, as launchers send them twice."""
+    """Ctrl-C, SIGTERM, SIGUSR1, SIGHUP and a closed pipe ask to save and stop.
+
+    Repeats change nothing, as launchers send them twice.
+    """
 
     def __enter__(self) -> Self:
         self._received: list[int] = []
         # SIGUSR1 and SIGKILL end torchrun and `accelerate launch` without a word to their workers.
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            numbers.append(signal.SIGHUP)
         on_main_thread = threading.current_thread() is threading.main_thread()  # no other can have handlers
-        self._previous = {
-            number: signal.signal(number, lambda number, _: self._received.append(number))
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-            if on_main_thread
-        }
+        self._previous = {number: signal.signal(number, self._receive) for number in numbers if on_main_thread}
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        if output_lost.is_set():
+            output_lost.clear()  # so that the caller's next run is not stopped too
+            self._received.append(signal.SIGPIPE)
 
     def __bool__(self) -> bool:
-        return bool(self._received) or self._launcher not in (None, os.getppid())
+        return bool(self._received) or output_lost.is_set() or self._launcher not in (None, os.getppid())
 
     @property
     def signal_number(self) -> int:
         return self._received[0] if self._received else signal.SIGTERM
+
+    def _receive(self, number: int, _frame: object) -> None:
+        self._received.append(number)
+        if number == signal.SIGHUP:
+            check_terminal()
 
 
 class Watchdog:
