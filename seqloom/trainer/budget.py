@@ -35,9 +35,9 @@ def fit_to_budget(engine: Engine, start: Start, began: float, beat: Callable[[],
                 yield update
 
         update_seconds = [_seconds_per_update(engine, watched(), share, seconds) for share in shares]
-    validation = start.validation.expected_seconds(start.predictor(engine.whole_model()), ranks) * (
-        2 if train.ema else 1
-    )
+    validation = start.validation.expected_seconds(start.predictor(engine.whole_model()), ranks)
+    if train.ema:
+        validation *= 2
     full = update_seconds[0] + validation / train.eval_every
     plain = update_seconds[-1] + validation / train.eval_every
     pace = (epochs[-1] - epochs[0]) / (len(epochs) - 1)

@@ -106,7 +106,7 @@ class Engine:
         self.loss_scale = LossScale() if hardware.dtype == torch.float16 else None
         # In tensors, since a CUDA graph would keep a number.
         self._lr = torch.zeros((), device=ranks.device)
-        self._gradient_excess = torch.ones((), device=ranks.device)
+        self._gradient_scale = torch.ones((), device=ranks.device)  # the gradient, over that of the mean loss
         if isinstance(self.strategy, DDPStrategy) and ranks.count > 1:
             self._settle_ddp_buckets()
         keep_freed_memory(not hardware.zero_stage)
@@ -137,7 +137,7 @@ class Engine:
         ranks = self.ranks
         self._lr.fill_(lr)
         # DDP and ZeRO average over ranks, where the update's mean needs their sum.
-        self._gradient_excess.fill_(scale / self.strategy.gradient_divisor)
+        self._gradient_scale.fill_(scale / self.strategy.gradient_divisor)
         if self._casts:
             self._casts.refresh()
         figures = torch.zeros(5, device=ranks.device)
@@ -150,12 +150,12 @@ class Engine:
         if stop:
             figures[3].fill_(1)
         ranks.all_reduce_sum(figures)
-        torch.div(norm, self._gradient_excess, out=figures[4])
+        torch.div(norm, self._gradient_scale, out=figures[4])
         return figures
 
     def _apply(self, shards: Sequence[Shard], norm: Tensor) -> None:
         """Unscale, clip and step. Without clipping the norm is still divided, so that it passes on a NaN."""
-        divisor = torch.maximum(norm / (self.config.train.clip or inf), self._gradient_excess.to(norm.device))
+        divisor = torch.maximum(norm / (self.config.train.clip or inf), self._gradient_scale.to(norm.device))
         self.optimizer.step(shards, self._lr, divisor)
 
     @contextmanager
@@ -198,18 +198,19 @@ class Engine:
         """A model that this rank can run at its own pace. Under ZeRO-3 it is a copy, which all ranks make."""
         return self.model if self.strategy.zero_stage < 3 else self.model_with(self.copy_weights())
 
-    def copy_weights(self, names: Collection[str] | None = None) -> dict[str, Tensor]:
-        """Of `names`, or of all. All ranks call this."""
-        weights = self.strategy.weights() if names is None or names else ()
-        return {name: value.to(self.ranks.device, copy=True) for name, value in weights if not names or name in names}
+    def copy_weights(self, without: Collection[str] = ()) -> dict[str, Tensor]:
+        """All ranks call this."""
+        weights = self.strategy.weights()
+        return {name: value.to(self.ranks.device, copy=True) for name, value in weights if name not in without}
 
     def model_with(self, weights: dict[str, Tensor]) -> Network:
         return with_weights(self._new_model, weights)
 
     def moving_average(self) -> dict[str, Tensor]:
         """All ranks call this."""
-        frozen = {name for name, parameter in self.model.named_parameters() if not parameter.requires_grad}
-        return self.copy_weights(frozen) | self.optimizer.moving_average()
+        averages = self.optimizer.moving_average()
+        frozen = self.copy_weights(without=averages) if self.config.train.freeze else {}
+        return frozen | averages
 
     def _settle_ddp_buckets(self) -> None:
         """DDP regroups its buckets after the first backward pass, which changes the order of summation.
