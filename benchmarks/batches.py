@@ -56,8 +56,7 @@ if __name__ == "__main__":
     with TemporaryDirectory() as cache:
         text = f"data.train.source={news}/*.en", f"data.train.target={news}/*.de"
         run, _ = DryRun.of(load_config("base", [*text, "data.vocab_size=32000", f"data.cache={cache}"]))
-        print(
-            "| Tokens in an update | Not filler | Kernel | Shapes | Tile use | Building bins |\n|---|---|---|---|---|---|"
-        )
+        print("| Tokens in an update | Not filler | Kernel | Shapes | Tile use | Building bins |")
+        print("|---|---|---|---|---|---|")
         for batch_tokens in (25_000, 4096):
             print(*rows(run, batch_tokens), sep="\n")
