@@ -12,7 +12,7 @@ from seqloom.config import load_config
 from seqloom.trainer.bench import training
 
 GPU = torch.cuda.is_available()
-WARM, UPDATES, SHOWN = 100 if GPU else 2, 10 if GPU else 2, 25
+WARM, TIMED, PROFILED = (60, 30, 5) if GPU else (2, 2, 2)
 
 
 def milliseconds(engine, updates, count):
@@ -22,17 +22,21 @@ def milliseconds(engine, updates, count):
     return 1000 * (perf_counter() - began) / count
 
 
-if __name__ == "__main__":
-    with training(load_config(sys.argv[1], sys.argv[2:])) as started:
-        milliseconds(*started, WARM)
-        whole = milliseconds(*started, UPDATES)
-        with torch.profiler.profile() as profile:
-            milliseconds(*started, UPDATES)
+def print_profile(engine, updates, shown=25):
+    whole = milliseconds(engine, updates, TIMED)
+    with torch.profiler.profile() as profile:
+        milliseconds(engine, updates, PROFILED)
     spent, calls = Counter(), Counter()
     for event in profile.key_averages():
         if event.device_type == (DeviceType.CUDA if GPU else DeviceType.CPU) and not event.is_user_annotation:
-            spent[event.key] += (event.self_device_time_total if GPU else event.self_cpu_time_total) / 1000 / UPDATES
-            calls[event.key] += event.count / UPDATES
+            spent[event.key] += (event.self_device_time_total if GPU else event.self_cpu_time_total) / 1000 / PROFILED
+            calls[event.key] += event.count / PROFILED
     print(f"An update takes {whole:.1f} ms, and its {calls.total():,.0f} kernels {spent.total():.1f} ms")
-    for name, taken in spent.most_common(SHOWN):
-        print(f"{taken:8.2f} ms {calls[name]:6.0f} x  {name[:120]}")
+    for name, taken in spent.most_common(shown):
+        print(f"{taken:8.2f} ms {calls[name]:6.0f} x  {name.replace('at::native::', '')[:150]}")
+
+
+if __name__ == "__main__":
+    with training(load_config(sys.argv[1], sys.argv[2:])) as started:
+        milliseconds(*started, WARM)
+        print_profile(*started)

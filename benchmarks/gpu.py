@@ -34,7 +34,7 @@ EAGER = "hardware.trial=false"
 JOBS = {
     "base": (BASE, 25_000, 40, 60, "2x; 900,000 tokens/s; half the memory"),
     "base-4k": (BASE, 4096, 200, 100, "3x"),
-    "big": (BIG, 25_000, 20, 40, "2x; 350,000 tokens/s; half the memory"),
+    "big": (BIG, 25_000, 40, 40, "2x; 350,000 tokens/s; half the memory"),
 }
 OURS = {
     "seqloom": [TRIAL],

@@ -6,6 +6,7 @@ import resource
 import sys
 from collections.abc import Callable
 from functools import cache
+from importlib.util import find_spec
 from itertools import pairwise
 from time import perf_counter
 
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor
 
 from seqloom.errors import SeqloomError
+
+TRITON_NEEDS = "Triton, and a GPU of compute capability 8.0 or more"
 
 _BF16_GAIN = 1.2  # on a matmul. The casts around each take as much
 
@@ -46,6 +49,12 @@ class Cpu:
 
     def may_have_flash_attention(self, device: torch.device) -> bool:
         return False
+
+    def may_have_triton(self, device: torch.device) -> bool:
+        return False
+
+    def seed(self, device: torch.device, seed: int) -> None:
+        torch.manual_seed(seed)
 
     def half_precisions(self, device: torch.device, d_model: int, d_ff: int) -> list[str]:
         """The 16-bit precisions that may be faster than fp32, the safest first.
@@ -111,6 +120,15 @@ class Cuda(Cpu):
     def may_have_flash_attention(self, device: torch.device) -> bool:
         """Which of AMD's cards have it depends on torch's build, so only the start-up trial can tell."""
         return bool(torch.version.hip) or self.is_nvidia_ampere_or_newer(device)
+
+    def may_have_triton(self, device: torch.device) -> bool:
+        """It also needs a C compiler, which the start-up trial finds out."""
+        return self.may_have_flash_attention(device) and find_spec("triton") is not None
+
+    def seed(self, device: torch.device, seed: int) -> None:
+        """`torch.manual_seed` also visits every other kind of device, while the GPU waits."""
+        torch.default_generator.manual_seed(seed)
+        torch.cuda.manual_seed(seed)
 
     def half_precisions(self, device: torch.device, d_model: int, d_ff: int) -> list[str]:
         has_bf16 = torch.version.hip or self.is_nvidia_ampere_or_newer(device)

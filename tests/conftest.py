@@ -13,6 +13,8 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if torch.backends.mps.is_available():
             os.environ["ACCELERATE_USE_CPU"] = "true"
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # its kernels then run on the CPU, through NumPy
     for name in [name for name in os.environ if name.startswith("WANDB_")]:
         del os.environ[name]
 

@@ -107,7 +107,8 @@ def fake_device(until_done):
 def engine_for(device, preset, cuda_graphs):
     config = load_config(preset)
     settings = {"device": device.type, "strategy": "ddp", "precision": "bf16", "attention": "flash", "compile": False}
-    hardware = Hardware(config.hardware, config.hardware).with_settings(**settings, cuda_graphs=cuda_graphs)
+    settings |= {"triton": False, "cuda_graphs": cuda_graphs}
+    hardware = Hardware(config.hardware, config.hardware).with_settings(**settings)
     ranks = Ranks(config.hardware)
     ranks.device = device
 

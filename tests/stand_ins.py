@@ -4,12 +4,13 @@ It shows that our side is right, and nothing about the kernels.
 """
 
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from time import perf_counter
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from seqloom import device
@@ -67,6 +68,24 @@ class Graph(TorchDispatchMode):
             for kept, new in zip(tree_leaves(results), tree_leaves(found), strict=True):
                 if isinstance(kept, torch.Tensor) and kept.data_ptr() != new.data_ptr():
                     kept.copy_(new)
+
+
+@contextmanager
+def _recording_triton_launches():
+    from triton.runtime.interpreter import InterpretedFunction
+
+    run = InterpretedFunction.run
+
+    def launch(kernel, *arguments, **options):
+        graph = _get_current_dispatch_mode()
+        if not isinstance(graph, Graph):
+            return run(kernel, *arguments, **options)
+        with _disable_current_modes():  # as under a real capture, the kernel does not run yet
+            arguments = tree_map_only(torch.Tensor, lambda x: x.data, arguments)
+        graph.operations.append((partial(run, kernel), arguments, options, None))
+
+    with patch.object(InterpretedFunction, "run", launch):
+        yield
 
 
 class Event:
@@ -140,6 +159,12 @@ class CudaWithoutNccl(device.Cuda):
     has_nccl = False
     matmul_size = 128
 
+    def __init__(self, triton=False):
+        self.triton = triton
+
+    def may_have_triton(self, where):
+        return self.triton and super().may_have_triton(where)
+
 
 @contextmanager
 def cuda_driver(card="H100"):
@@ -164,8 +189,11 @@ def cuda_driver(card="H100"):
 
 
 @contextmanager
-def gpu_stand_ins(card="H100"):
-    """CPU tensors take every CUDA branch. Each layer must compile as one graph, and no code is generated."""
+def gpu_stand_ins(card="H100", triton=False):
+    """CPU tensors take every CUDA branch. Each layer must compile as one graph, and no code is generated.
+
+    With `triton`, the card has it, and its kernels run in its interpreter. That is slow, and has no bf16.
+    """
     from seqloom.model.network import Network
 
     kernels = torch.library.Library("aten", "IMPL")
@@ -182,10 +210,12 @@ def gpu_stand_ins(card="H100"):
         for each in (
             cuda_driver(card),
             patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None),
-            patch.dict(device.BACKENDS, cpu=CudaWithoutNccl()),
+            patch.dict(device.BACKENDS, cpu=CudaWithoutNccl(triton)),
             patch.object(torch.Tensor, "pin_memory", lambda self: self),
             patch.object(Network, "compile_layers", compile_whole),
             patch("seqloom.model.kernels.gpu_attention._compiled_flex_attention", lambda: _flex_without_triton),
         ):
             stack.enter_context(each)
+        if triton:
+            stack.enter_context(_recording_triton_launches())
         yield

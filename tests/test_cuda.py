@@ -1,18 +1,27 @@
 """The GPU's path. `pytest -m cuda` runs it on a GPU; anywhere else it is rehearsed on the CPU, with stand-ins."""
 
-import copy
 import json
 import re
 import sys
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from importlib.util import find_spec
 from itertools import islice
-from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from on_gpu import (
+    DEVICE,
+    GPU,
+    assert_attends_within_each_sentence,
+    assert_equals_plain_fp32,
+    batch_of,
+    engine_for,
+    loss_and_gradient,
+    needs_gpu,
+    update_of,
+)
 from stand_ins import gpu_stand_ins
 from support import (
     EXACT,
@@ -22,7 +31,6 @@ from support import (
     assert_same_run,
     cli,
     cut_back,
-    gradients,
     metrics,
     random_model,
     random_sentences,
@@ -33,28 +41,23 @@ from support import (
 
 import seqloom
 from seqloom.batch import Batch, fix_shape, tensors_of
-from seqloom.config import ModelConfig, load_config
-from seqloom.data.loader import Update
+from seqloom.config import load_config
 from seqloom.data.pairs import Pairs
-from seqloom.data.plan import Position, Window
-from seqloom.device import BACKENDS, Cpu
-from seqloom.model.attention import prepare_attention, within_sentences
-from seqloom.model.positions import RelativeBias
+from seqloom.data.plan import Window
 from seqloom.trainer import budget
 from seqloom.trainer.bench import bench
-from seqloom.trainer.engine import Engine, Ranks, resolve_hardware
+from seqloom.trainer.engine import Engine
 
 pytestmark = pytest.mark.cuda
-GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if GPU else "cpu")
 MODES = {
     "eager": ["hardware.trial=false"],
     "compiled": ["hardware={trial: false, compile: true}"],
     "graphs": ["hardware={trial: false, cuda_graphs: true}"],
+    "triton": ["hardware={trial: false, cuda_graphs: true, triton: true, attention: triton}"],
     "both": ["hardware={trial: false, compile: true, cuda_graphs: true}"],
 }
+TRITON = pytest.param("triton", marks=needs_gpu)  # a whole run would take minutes in its interpreter
 WIDE_HEADS = {"d_head": 16}  # for FlexAttention
-needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -66,63 +69,12 @@ def device():
         yield
 
 
-def batch_of(seed, pairs=40):
-    """Seeds that differ by 100 give other sentences of one shape."""
-    sides = [random_sentences(pairs, side + seed % 100) for side in (0, 50)]
-    order = torch.randperm(pairs, generator=torch.Generator().manual_seed(seed)).tolist()
-    return Batch.from_lists([sides[0][row] for row in order], [sides[1][row][::-1] for row in order], fix_shape)
-
-
-def engine_for(model, *overrides):
-    settings = {"model": model.config.model_dump(), "hardware": {"precision": "bf16", "trial": False}}
-    config = load_config(settings, overrides)
-    ranks = Ranks(config.hardware)
-    assert ranks.device.type == DEVICE.type
-    return Engine(ranks, config, resolve_hardware(config, ranks), lambda *_: copy.deepcopy(model), ExitStack())
-
-
-def update_of(engine, *batches):
-    return Update(dict(enumerate(map(engine.prepare, batches))), 2, 2, Position())
-
-
-def loss_and_gradient(engine, *batches, step=1):
-    """Read from Adam's first moment, after a step that moves nothing."""
-    engine.optimizer.reset()
-    loss = engine.queue(step, update_of(engine, *batches), 0.0, 1.0, False)[0].item()
-    moments = [state["exp_avg"].flatten() for state in engine.optimizer.state.values()]
-    return loss, 20 * torch.cat(moments).cpu()
-
-
 @pytest.mark.parametrize("attention", ["self", "causal", "cross"])
 @pytest.mark.parametrize(
     ("kernel", "relative"), [("flash", False), ("sdpa", False), ("sdpa", True), ("flex", False), ("flex", True)]
 )
 def test_each_kernel_equals_attention_on_each_sentence(kernel, relative, attention):
-    """Some sentences are longer than a tile."""
-    sides = [[*random_sentences(20, seed), [5] * longest, [6] * 128] for seed, longest in ((1, 150), (2, 300))]
-    config, causal = ModelConfig(d_model=64, heads=2), attention == "causal"
-    batch = prepare_attention(Batch.from_lists(*sides, fix_shape), kernel, config, DEVICE).to(DEVICE)
-    queries, keys = batch.target, batch.source if attention == "cross" else batch.target
-    bias = RelativeBias(config, causal).to(DEVICE) if relative and attention != "cross" else None
-    inputs = [torch.randn(len(side.ids), 2, 32, device=DEVICE, requires_grad=True) for side in (queries, keys, keys)]
-    with torch.autocast(DEVICE.type, torch.bfloat16):
-        attend = within_sentences(queries, keys, heads=2, causal=causal, relative=bias)
-    assert type(attend).__name__.lower() == f"{kernel}attention"
-    got = attend(*(x.bfloat16() for x in inputs)).float()
-
-    expected = []
-    parts = (
-        x.transpose(0, 1).split(side.lengths.tolist(), 1) for x, side in zip(inputs, (queries, keys, keys), strict=True)
-    )
-    for query, key, value in zip(*parts, strict=True):
-        distances = torch.arange(key.shape[1], device=DEVICE) - torch.arange(query.shape[1], device=DEVICE)[:, None]
-        mask = torch.where((distances <= 0) | (not causal), bias(distances) if bias else 0.0, -torch.inf)
-        expected.append(F.scaled_dot_product_attention(query, key, value, mask).transpose(0, 1))
-    expected = torch.cat(expected)
-    torch.testing.assert_close(got, expected, rtol=0.03, atol=0.03)
-    direction, learners = torch.randn_like(got), [*inputs, *([bias.weight] if bias else [])]
-    for found, wanted in zip(*(torch.autograd.grad(y, learners, direction) for y in (got, expected)), strict=True):
-        assert (found - wanted).norm() < 0.03 * wanted.norm()
+    assert_attends_within_each_sentence(kernel, attention, relative)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -155,17 +107,11 @@ def test_sdpa_is_given_what_its_fused_kernels_need(layout, precision, monkeypatc
 )
 def test_loss_and_gradients_equal_plain_fp32(layout, precision, attention, mode):
     reference = random_model(**LAYOUTS[layout] | WIDE_HEADS)
-    tolerance = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.06}[precision]
     hardware = f"hardware={{precision: {precision}, attention: {attention}}}"
     engine = engine_for(reference, hardware, "train.clip=0", *MODES[mode])
     filler = Batch.from_lists([], [], fix_shape)
     for batches in ([batch_of(1)], [batch_of(101), filler], [batch_of(2, 20), batch_of(201), batch_of(102, 20)]):
-        with patch.dict(BACKENDS, cpu=Cpu()):
-            plain = sum(reference(each, 0.1).total for each in batches)
-            expected = torch.cat([each.flatten() for each in gradients(plain, reference).values()])
-        loss, gradient = loss_and_gradient(engine, *batches)
-        assert loss == pytest.approx(plain.item(), rel=tolerance / 10)
-        assert (gradient - expected).norm() < tolerance * expected.norm()
+        assert_equals_plain_fp32(engine, reference, batches)
     assert engine.strategy.recordings <= 4  # three shapes and the optimizer, so some batches were replayed
     loss, gradient = loss_and_gradient(engine, filler)
     assert loss == 0 and not gradient.any()
@@ -254,7 +200,7 @@ def test_nothing_is_compiled_after_the_first_update(attention):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("mode", "optimizer"), [("eager", "muon"), ("both", "adam")])
+@pytest.mark.parametrize(("mode", "optimizer"), [("eager", "muon"), ("both", "adam"), ("triton", "muon")])
 def test_an_update_is_queued_without_waiting(mode, optimizer):
     engine = engine_for(random_model(dropout=0.1), f"train.optimizer={optimizer}", *MODES[mode])
     update = update_of(engine, batch_of(1), batch_of(101))
@@ -268,7 +214,15 @@ def test_an_update_is_queued_without_waiting(mode, optimizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("precision", "mode"), [("bf16", "both"), ("fp16", "eager")])
+@pytest.mark.parametrize(
+    ("precision", "mode"),
+    [
+        ("bf16", "both"),
+        ("fp16", "eager"),
+        pytest.param("bf16", "triton", marks=needs_gpu),
+        pytest.param("fp16", "triton", marks=needs_gpu),
+    ],
+)
 def test_training_learns_and_translates_as_the_cpu_does(tmp_path, pairs, precision, mode):
     recipe = "train.optimizer=muon", "train.cooldown=0.3", "data.vocab_size=450", "model.dropout=0"
     out = train(tmp_path, *recipe, f"hardware.precision={precision}", *MODES[mode])
@@ -277,7 +231,7 @@ def test_training_learns_and_translates_as_the_cpu_does(tmp_path, pairs, precisi
     assert seqloom.load(out, DEVICE.type).translate(lines) == seqloom.load(out, "cpu").translate(lines)
 
 
-@pytest.mark.parametrize("mode", ["eager", "graphs"])
+@pytest.mark.parametrize("mode", ["eager", "graphs", TRITON])
 def test_a_deterministic_run_resumes_bit_for_bit(tmp_path, corpus, mode):
     settings = *corpus, "train={steps: 8, save_every: 4}", "hardware={precision: bf16, deterministic: true}"
     unbroken = train(tmp_path / "unbroken", *settings, *MODES[mode])
@@ -286,7 +240,7 @@ def test_a_deterministic_run_resumes_bit_for_bit(tmp_path, corpus, mode):
 
 
 @needs_gpu
-@pytest.mark.parametrize("mode", ["eager", "graphs", "trial"])
+@pytest.mark.parametrize("mode", ["eager", "graphs", "triton", "trial"])
 def test_the_micro_batch_that_auto_chooses_fits(mode, trial_cache):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(6 * 2**30 / torch.cuda.mem_get_info()[1])
@@ -315,10 +269,12 @@ def test_a_launcher_starts_nccl(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
-def test_zero_follows_the_plain_run(tmp_path, corpus):
+@pytest.mark.parametrize("kernels", ["plain", TRITON])
+def test_zero_follows_the_plain_run(tmp_path, corpus, kernels):
     layouts = [f"strategy: {name}" for name in ("ddp", "zero1", "zero2", "zero3")]
     layouts.append("offload_optimizer: true, offload_parameters: true")
     settings = *corpus, *EXACT, "train.optimizer=muon", "model.activation=gelu", "train.eps=1e-6", *MODES["eager"]
+    settings += (f"hardware.triton={kernels == 'triton'}",)
     runs = {tmp_path / str(at): [*settings, f"hardware={{{each}}}"] for at, each in enumerate(layouts)}
     train_many(1, runs, *["--stand-ins"] * (not GPU))
     for at in range(1, len(layouts)):
@@ -364,6 +320,7 @@ def test_an_update_has_few_operations_and_never_waits():
         ("hardware.attention=flash model.positions=relative", "needs model.positions other than relative"),
         ("hardware.attention=flash model.attention_dropout=0.1", "needs model.attention_dropout=0"),
         ("hardware.attention=flash model.heads=8", "needs heads whose width is a multiple of 8"),
+        ("hardware={attention: triton, compile: true}", "attention=triton does not work with hardware.compile"),
         ("hardware.attention=flex", "attention=flex needs heads of width 16 or more"),
         ("hardware={cuda_graphs: true, strategy: zero2}", "cuda_graphs works with ddp, not with zero2"),
         ("hardware={cuda_graphs: true, checkpoint_activations: true}", "not work with hardware.checkpoint_activations"),

@@ -15,8 +15,9 @@ from seqloom.config import ModelConfig
 from seqloom.device import BACKENDS, Cpu, Cuda
 from seqloom.model import loss as loss_module
 from seqloom.model.attention import prepare_attention, within_sentences
+from seqloom.model.dropout import Dropout
 from seqloom.model.kernels import gpu_attention
-from seqloom.model.pointwise import Dropout, RMSNorm
+from seqloom.model.norms import Norm
 from seqloom.model.positions import RelativeBias
 
 each_layout = pytest.mark.parametrize("options", LAYOUTS.values(), ids=LAYOUTS)
@@ -251,7 +252,7 @@ def test_the_loss_with_a_bias_and_without_the_pad_class_equals_cross_entropy():
 
 def test_rms_norm_equals_torchs():
     torch.manual_seed(0)
-    norm, x = RMSNorm(24, eps=1e-6).double(), (torch.randn(9, 24).double() + 1).requires_grad_()
+    norm, x = Norm(24, eps=1e-6, bias=False).double(), (torch.randn(9, 24).double() + 1).requires_grad_()
     nn.init.normal_(norm.weight)
     outputs, direction = (norm(x), F.rms_norm(x, (24,), norm.weight, 1e-6)), torch.randn_like(x)
     torch.testing.assert_close(*outputs)

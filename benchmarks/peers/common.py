@@ -7,8 +7,9 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -23,8 +24,9 @@ from seqloom.trainer.engine.hardware import bf16_is_faster
 CUDA = torch.cuda.is_available()
 # For all systems alike. A processor without bf16 instructions is many times slower in it.
 PRECISION = "bf16" if bf16_is_faster(torch.device("cuda" if CUDA else "cpu"), ModelConfig()) else "fp32"
-# glibc would hand large blocks back at every step. seqloom sets this itself.
-ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+# For the peers. glibc would hand large blocks back at every step; seqloom sets this itself.
+TUNING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+TUNING["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"  # cuDNN's attention would build a plan for each new shape of batch
 DECODING_SCALE = 16 if CUDA else 1  # of each system's batch
 SMALL, BASE, BIG = (256, 4, 1024, 3), (512, 8, 2048, 6), (1024, 16, 4096, 6)  # as `Job` takes them
 
@@ -94,6 +96,11 @@ class Job:
     def steps(self):
         return self.warm + self.timed
 
+    @property
+    def alone_from(self):
+        """The report before the last one that is not timed."""
+        return self.warm - self.every
+
 
 @dataclass
 class Run:
@@ -105,20 +112,66 @@ class Run:
         return "".join(line for _, line in self.lines[-last:])
 
 
-def run(command, threads, until=None, shown=30, **variables):
-    """On the first `threads` cores that this process may use, up to a line that matches `until`."""
+class Turns:
+    """Lets processes start up and compile side by side, and be timed alone: all the others are paused meanwhile."""
+
+    def __init__(self):
+        self.lock = threading.RLock()
+        self.running = set()
+
+    @contextmanager
+    def sharing(self, start):
+        """Yields the process that `start` makes, once no other has the machine to itself."""
+        with self.lock:
+            self.running.add(process := start())
+        try:
+            with process:
+                yield process
+        finally:
+            self.running.discard(process)
+
+    @contextmanager
+    def alone(self, process=None):
+        self.running.discard(process)
+        _signal([process] if process else [], signal.SIGSTOP)
+        with self.lock:
+            others = list(self.running)
+            _signal(others, signal.SIGSTOP)
+            self.running.difference_update(others)
+            time.sleep(0.3 if others else 0)  # for the kernels that they have queued
+            _signal([process] if process else [], signal.SIGCONT)
+            try:
+                yield
+            finally:
+                self.running.update(others)
+                _signal(others, signal.SIGCONT)
+
+
+TURNS = Turns()
+
+
+def run(command, threads, until=None, shown=30, alone_from=None, **variables):
+    """On the first `threads` cores that this process may use, up to a line that matches `until`.
+
+    From a line that matches `alone_from` on, no other process that was started here runs.
+    """
     cores = sorted(os.sched_getaffinity(0))[: None if CUDA else threads]
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"} | variables
-    result, began, ended = Run(), time.perf_counter(), False
     pinned = ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)]
-    pipes, idle_mb = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}, _gpu_mb()
-    with subprocess.Popen(pinned, env=environment, text=True, start_new_session=True, **pipes) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    start = partial(subprocess.Popen, pinned, env=environment, text=True, start_new_session=True, **pipes)
+    result, ended = Run(), False
+    with TURNS.sharing(start) as process, ExitStack() as turn:
+        began = time.perf_counter()
         timer = threading.Timer(Limits.deadline - began if Limits.deadline else 10**6, _end, [process])
         timer.start()
         try:
             for line in process.stdout:
                 result.lines.append((time.perf_counter() - began, line))
-                result.peak_mb = max(result.peak_mb, _gpu_mb() - idle_mb if CUDA else _resident_mb(process))
+                result.peak_mb = max(result.peak_mb, _gpu_mb(process) if CUDA else _resident_mb(process))
+                if alone_from and re.search(alone_from, line):
+                    turn.enter_context(TURNS.alone(process))
+                    alone_from = None
                 if ended := until and re.search(until, line):
                     break
             else:
@@ -126,17 +179,23 @@ def run(command, threads, until=None, shown=30, **variables):
         finally:
             timer.cancel()
             _end(process)
+            process.wait()
+        result.seconds = time.perf_counter() - began
     if process.returncode and not ended:
         late = Limits.deadline and time.perf_counter() >= Limits.deadline
         raise Failed(f"{' '.join(pinned)} {'ran out of time' if late else 'failed'}:\n{result.text(shown)}")
-    result.seconds = time.perf_counter() - began
     return result
 
 
 def _end(process):
-    """With its workers."""
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
+    _signal([process], signal.SIGKILL)
+
+
+def _signal(processes, number):
+    """With their workers."""
+    for process in processes:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, number)
 
 
 def _resident_mb(process):
@@ -145,9 +204,14 @@ def _resident_mb(process):
     return int(found[1]) / 1024 if found else 0
 
 
-def _gpu_mb():
-    free, total = torch.cuda.mem_get_info() if CUDA else (0, 0)
-    return (total - free) / 2**20
+def _gpu_mb(process):
+    """What `nvidia-smi` shows for it."""
+    import pynvml
+
+    pynvml.nvmlInit()
+    cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    users = [each for card in cards for each in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
+    return sum(each.usedGpuMemory or 0 for each in users if each.pid == process.pid) / 2**20
 
 
 def python_for(work, name, *packages):

@@ -53,5 +53,8 @@ if __name__ == "__main__":
     translate = (with_ctranslate2 if Path(folder, "model.bin").exists() else with_transformers)(
         folder, int(sys.argv[3])
     )
+    translate(lines[:8])  # loads the kernels
+    print("ready", flush=True)
+    time.sleep(1)  # in which the other processes are paused
     began = time.perf_counter()
     print(json.dumps([translate(lines), time.perf_counter() - began]))

@@ -8,7 +8,7 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from peers.common import ALLOCATOR, CUDA, PRECISION, python_for, run, write_lines
+from peers.common import CUDA, PRECISION, TUNING, python_for, run, write_lines
 from seqloom.batch import BOS, EOS, PAD, UNK
 from seqloom.data.text import read_lines
 from seqloom.model.positions import sinusoids
@@ -41,7 +41,7 @@ def program(work):
     return python_for(work, "eole", "eole==0.6.4", "aiohttp"), "-m", "eole.bin.main"
 
 
-def train(job, folder, threads, tuned=True, seed=1, report_every=1, until=None, **training):
+def train(job, folder, threads, tuned=True, seed=1, report_every=1, until=None, alone_from=None, **training):
     corpus = job.corpus
     shutil.rmtree(folder, ignore_errors=True)
     write_lines(folder / "vocab", (f"{piece}\t1" for piece in corpus.pieces[4:]))
@@ -66,8 +66,8 @@ def train(job, folder, threads, tuned=True, seed=1, report_every=1, until=None, 
             "batch_type": "tokens",
             "normalization": "tokens",
             "batch_size": job.batch_tokens,
-            "bucket_size": 30_000,
-            "num_workers": 2 * CUDA,
+            "bucket_size": 262_144 if CUDA else 30_000,
+            "num_workers": 3 * CUDA,
             "gpu_ranks": [0] * CUDA,
             "compute_dtype": PRECISION,
             "use_amp": PRECISION == "bf16",
@@ -85,9 +85,8 @@ def train(job, folder, threads, tuned=True, seed=1, report_every=1, until=None, 
         },
     }
     (folder / "train.yaml").write_text(yaml.safe_dump(config))
-    return run(
-        [*program(corpus.work), "train", "-config", folder / "train.yaml"], threads, until, **ALLOCATOR if tuned else {}
-    )
+    command = [*program(corpus.work), "train", "-config", folder / "train.yaml"]
+    return run(command, threads, until, alone_from=alone_from, **TUNING if tuned else {})
 
 
 def batch_size(job):
@@ -99,7 +98,7 @@ def batch_size(job):
 def updates(job, folder, threads, tuned, **training):
     """The run, and each report's second and real target tokens."""
     training |= {"report_every": job.every, "until": rf"Step +{job.steps}/", "batch_size": batch_size(job)}
-    result = train(job, folder, threads, tuned, **training)
+    result = train(job, folder, threads, tuned, alone_from=rf"Step +{job.alone_from}/", **training)
     reports = ((second, REPORT.search(line)) for second, line in result.lines)
     return result, [(second, job.every * int(found[2])) for second, found in reports if found]
 
@@ -132,6 +131,6 @@ def translate(corpus, model, split, threads, batch_tokens=2048, source_end=""):
     options |= {"beam_size": 5, "batch_type": "tokens", "batch_size": batch_tokens, "report_time": True}
     options |= {"compute_dtype": "fp32", "gpu_ranks": [0] * CUDA, "self_attn_backend": "pytorch"}
     (model.parent / "predict.yaml").write_text(yaml.safe_dump(options))
-    result = run([*program(corpus.work), "predict", "-config", model.parent / "predict.yaml"], threads, **ALLOCATOR)
+    result = run([*program(corpus.work), "predict", "-config", model.parent / "predict.yaml"], threads, **TUNING)
     times = (re.search(r"(?:Step 0 time|including all) \(s\): ([\d.]+)", line) for _, line in result.lines)
     return corpus.join(read_lines(output)), sum(float(found[1]) for found in times if found)

@@ -8,24 +8,25 @@ from threading import get_ident
 import numpy as np
 import torch
 
-from peers.common import ALLOCATOR, CUDA, DECODING_SCALE, PRECISION, python_for, run
+from peers.common import CUDA, DECODING_SCALE, PRECISION, TUNING, python_for, run
 from seqloom.batch import BOS, EOS, PAD
 
 NAME = "Seq2SeqTrainer"
 
 
-def work(folder, worker, *arguments, threads, until=None, tuned=True):
+def work(folder, worker, *arguments, threads, until=None, alone_from=None, tuned=True):
     packages = "transformers", "accelerate", "ctranslate2", "sentencepiece"
     python, script = python_for(folder, "transformers", *packages), Path(__file__).with_name(worker)
     # -P, or the modules beside the worker could shadow the libraries.
-    return run([python, "-P", script, *arguments], threads, until, **ALLOCATOR if tuned else {})
+    return run([python, "-P", script, *arguments], threads, until, alone_from=alone_from, **TUNING if tuned else {})
 
 
-def train(folder, steps, threads, tuned=True, **job):
+def train(folder, steps, threads, tuned=True, alone_from=None, **job):
     """The run, and each report's second and real target tokens."""
     (path := folder / f"scratch-trainer-{get_ident()}" / "job.pt").parent.mkdir(parents=True, exist_ok=True)
     torch.save({"bf16": PRECISION == "bf16", "smoothing": 0.1} | job, path)
-    result = work(folder, "trainer_worker.py", path, threads=threads, until=f"^update {steps} ", tuned=tuned)
+    lines = {"until": f"^update {steps} ", "alone_from": f"^update {alone_from} "}
+    result = work(folder, "trainer_worker.py", path, threads=threads, tuned=tuned, **lines)
     found = ((second, re.match(r"update \d+ (\d+)", line)) for second, line in result.lines)
     return result, [(second, int(each[1])) for second, each in found if each]
 
@@ -53,10 +54,11 @@ def updates(job, folder, threads, tuned, compiled=False):
     passes = 2 if CUDA and job.batch_tokens > 10_000 else 1  # its batch of the longest sentences must fit
     data = translation_job(job.corpus.prepared.store.pairs, job.batch_tokens / passes)
     data |= {"every": job.every, "gradient_accumulation_steps": passes, "torch_compile": compiled}
+    data |= {"alone_from": job.alone_from}
     return train(job.corpus.work, job.steps, threads, tuned, kind="MarianMTModel", settings=settings, **data)
 
 
 def translate(folder, export, source, threads, beam=5):
     """The translations and their seconds, tokenizing included, by the library that `export` is for."""
     arguments = export, source, beam, 1024 * DECODING_SCALE
-    return json.loads(work(folder, "decoding_worker.py", *arguments, threads=threads).text(1))
+    return json.loads(work(folder, "decoding_worker.py", *arguments, threads=threads, alone_from="^ready").text(1))

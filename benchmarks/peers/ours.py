@@ -13,6 +13,9 @@ import json, sys, time, seqloom
 from seqloom.data.text import read_lines
 from pathlib import Path
 translator, lines = seqloom.load(sys.argv[1]), list(read_lines(Path(sys.argv[2])))
+translator.translate(lines[:8], beam=int(sys.argv[3]))  # loads the kernels
+print("ready", flush=True)
+time.sleep(1)  # in which the other processes are paused
 began = time.perf_counter()
 found = translator.translate(lines, beam=int(sys.argv[3]), batch_tokens=int(sys.argv[4]))
 print(json.dumps([found, time.perf_counter() - began]))
@@ -32,9 +35,10 @@ def settings(job):
     return [*job.corpus.overrides(), *keys, f"train.batch_tokens={job.batch_tokens}", "wandb.mode=disabled"]
 
 
-def timed(preset, folder, threads, overrides, steps, every=1):
+def timed(preset, folder, threads, overrides, steps, every=1, alone_from=None):
     """The run, and each report's second and real target tokens. Updates differ in size by less than a sentence."""
-    result = train(preset, folder, threads, *overrides, f"train.log_every={every}", until=f"^step {steps}/")
+    lines = {"until": f"^step {steps}/", "alone_from": f"^step {alone_from}/"}
+    result = train(preset, folder, threads, *overrides, f"train.log_every={every}", **lines)
     seconds = [second for second, line in result.lines if re.match(r"step \d+/\d+  loss", line)]
     rows = (folder / "metrics.jsonl").read_text().splitlines()
     return result, [
@@ -45,7 +49,7 @@ def timed(preset, folder, threads, overrides, steps, every=1):
 def updates(job, folder, threads, tuned, *more):
     """It is the same `tuned` or not."""
     overrides = [*settings(job), f"hardware.precision={PRECISION}", *more]
-    return timed("base", folder, threads, overrides, job.steps, job.every)
+    return timed("base", folder, threads, overrides, job.steps, job.every, job.alone_from)
 
 
 def train_to_decode(job, folder, threads, steps):
@@ -57,4 +61,4 @@ def train_to_decode(job, folder, threads, steps):
 def translate(model, source, threads, beam=5):
     """The translations and their seconds, tokenizing included."""
     command = [sys.executable, "-c", TIMED_TRANSLATION, model, source, beam, 8192 * DECODING_SCALE]
-    return json.loads(run(command, threads).text(1))
+    return json.loads(run(command, threads, alone_from="^ready").text(1))

@@ -3,6 +3,7 @@
 JOB is a file of `torch.save` that names a model and holds its examples, tokenized already.
 """
 
+import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -46,6 +47,7 @@ class Counting:
 
 def train(kind, settings, examples, batch_size, smoothing, bf16, every=1, **options):
     """`settings` are those of a new model, or a pretrained one's name."""
+    os.environ["ACCELERATE_DYNAMO_USE_DYNAMIC"] = "true"  # or it would compile for the first shape, and then again
     kind = getattr(transformers, kind)
     model = kind.from_pretrained(settings) if isinstance(settings, str) else kind(kind.config_class(**settings))
     form = "Seq2Seq" * model.config.is_encoder_decoder

@@ -93,16 +93,19 @@ class HardwareConfig(Section):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto` is a CUDA GPU if there is one. On a Mac it is Apple's, `mps`, unless the trial finds the CPU faster."""
     trial: bool | Literal["auto"] = "auto"
-    """Decide the next five keys by a [start-up trial](gpu.md#the-start-up-trial). `auto` is on with a GPU."""
+    """Decide the next six keys by a [start-up trial](gpu.md#the-start-up-trial). `auto` is on with a GPU."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """Mixed precision: weights stay in fp32, and fp16 has loss scaling. Without the trial, `auto` is bf16 if the device
     is faster in it, and otherwise fp32. A CPU is timed for that, once for each run and processor."""
-    attention: Literal["auto", "flash", "flex", "sdpa"] = "auto"
+    attention: Literal["auto", "flash", "flex", "sdpa", "triton"] = "auto"
     """The [attention kernel](gpu.md#the-paths). Without the trial, `auto` is `flash` where it is sure to run. A CPU has
     only `sdpa`."""
     micro_tokens: Count | Literal["auto"] = "auto"
     """The most source plus target tokens in a micro-batch; gradient accumulation follows from it. `auto` is the most
     that fits, by trial or else by calculation. On a CPU it is at most 768 MB or 5,120 tokens, whichever is more."""
+    triton: bool | Literal["auto"] = "auto"
+    """Use seqloom's [Triton kernels](gpu.md#the-paths) for norms, dropout, activations, RoPE and the loss. They need a
+    C compiler. Without the trial, `auto` is off."""
     compile: bool | Literal["auto"] = "auto"
     """Run torch.compile on each layer, which needs a C++ compiler. Without the trial, `auto` is off. Not with
     `zero3`."""

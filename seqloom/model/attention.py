@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seqloom.batch import Batch, Bins, Packed, send
 from seqloom.config import ModelConfig
-from seqloom.device import backend_of
+from seqloom.device import TRITON_NEEDS, backend_of
 from seqloom.model.kernels.bins import Relative, tight_bins, tiled_bins, uniform_bins
 from seqloom.model.kernels.cpu_attention import CpuAttention
 from seqloom.model.kernels.gpu_attention import FlashAttention, FlexAttention, SdpaAttention
@@ -37,6 +37,10 @@ def within_sentences(
     device = queries.ids.device
     if queries.kernel == "flash":
         return FlashAttention(queries, keys, causal)
+    if queries.kernel == "triton":
+        from seqloom.model.kernels.triton.attention import TritonAttention
+
+        return TritonAttention(queries, keys, causal)
     query_bins, key_bins = _prepared_bins(queries, keys) or _new_bins(queries, keys, queries.kernel, heads, device)
     if not backend_of(device).is_accelerator:
         return CpuAttention(query_bins, key_bins, causal, dropout or 0.0, relative)
@@ -50,6 +54,8 @@ def prepare_attention(batch: Batch, kernel: str, model: ModelConfig, device: tor
     source, target = replace(batch.source, kernel=kernel), replace(batch.target, kernel=kernel)
     if kernel == "flash":
         return replace(batch, source=source, target=target)
+    if kernel == "triton":  # it has no use for a bound, and a batch then has fewer shapes
+        return replace(batch, source=replace(source, bound=0), target=replace(target, bound=0))
     # On a GPU the joint bins serve self-attention too, which keeps the shapes of a batch few.
     is_cpu = not backend_of(device).is_accelerator
     if not is_cpu or (model.encoder_layers and model.decoder_layers):
@@ -71,6 +77,13 @@ def attention_unsupported_reason(kernel: str, model: ModelConfig, precision: str
             "a GPU of compute capability 8.0 or more": backend.may_have_flash_attention(device),
             "bf16 or fp16": precision != "fp32",
             "heads whose width is a multiple of 8, up to 256": model.head_dim % 8 == 0 and model.head_dim <= 256,
+            "model.attention_dropout=0": not model.attention_dropout,
+            "model.positions other than relative": model.positions != "relative",
+        },
+        "triton": {
+            TRITON_NEEDS: backend.may_have_triton(device),
+            "bf16 or fp16": precision != "fp32",
+            "heads of width 128 or less": model.head_dim <= 128,
             "model.attention_dropout=0": not model.attention_dropout,
             "model.positions other than relative": model.positions != "relative",
         },

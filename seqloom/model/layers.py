@@ -1,40 +1,30 @@
 """The Transformer's blocks. Activations are flat: [tokens, d_model], with all sentences end to end."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqloom.config import ModelConfig
 from seqloom.model.attention import Attend
-from seqloom.model.linear import Linear, compute_dtype, project
-from seqloom.model.pointwise import Dropout, RMSNorm, with_cast
+from seqloom.model.dropout import Dropout
+from seqloom.model.linear import Linear, project
+from seqloom.model.norms import NoNorm, make_norm
 from seqloom.model.positions import Rotation
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "swish": F.silu,
-    "swiglu": F.silu,
-    "geglu": F.gelu,
-    "geglu_tanh": partial(F.gelu, approximate="tanh"),
+# The function inside each `model.activation`.
+_ACTIVATIONS = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "swish": "silu",
+    "swiglu": "silu",
+    "geglu": "gelu",
+    "geglu_tanh": "gelu_tanh",
 }
 
 
 class KeyValue(NamedTuple):
     key: Tensor
     value: Tensor
-
-
-def make_norm(config: ModelConfig) -> nn.Module:
-    return RMSNorm(config.d_model, eps=1e-6) if config.norm_type == "rms" else nn.LayerNorm(config.d_model)
-
-
-def in_compute_precision(x: Tensor) -> Tensor:
-    """Cast once for all the projections of `x`. Autocast would make and keep a copy for each."""
-    return x.to(compute_dtype(x.device, x.dtype))
 
 
 class MultiHeadAttention(nn.Module):
@@ -82,12 +72,10 @@ class FeedForward(nn.Module):
         """[tokens, d_model] -> [tokens, d_ff] -> [tokens, d_model]."""
         if self.gate is not None:
             gate, up = project(x, [self.gate, self.up])
-            return self.down(self.dropout(self.activation(gate) * up))
-        if self.activation is F.relu and not self.dropout.full_rate:
+            return self.down(self.dropout.after_activation(self.activation, gate, up))
+        if self.activation == "relu" and not self.dropout.full_rate:
             return self.down(self.up(x, relu=True))
-        if self.activation is F.relu:  # it commutes with dropout, and in this order one tensor fewer is kept
-            return self.down(self.dropout(self.up(x)).relu_())
-        return self.down(self.dropout(self.activation(self.up(x))))
+        return self.down(self.dropout.after_activation(self.activation, self.up(x)))
 
 
 class Residual(nn.Module):
@@ -95,17 +83,14 @@ class Residual(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.input_norm = make_norm(config) if config.norm != "post" else nn.Identity()
-        self.output_norm = make_norm(config) if config.norm == "sandwich" else nn.Identity()
-        self.sum_norm = make_norm(config) if config.norm == "post" else nn.Identity()
+        self.input_norm = make_norm(config) if config.norm != "post" else NoNorm()
+        self.output_norm = make_norm(config) if config.norm == "sandwich" else NoNorm()
+        self.sum_norm = make_norm(config) if config.norm == "post" else NoNorm()
         self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, sublayer: nn.Module, *arguments: object) -> Tensor:
         """[tokens, d_model] -> the same."""
-        if isinstance(self.input_norm, nn.Identity):
-            x, sublayer_input = with_cast(x, compute_dtype(x.device, x.dtype))
-        else:
-            sublayer_input = in_compute_precision(self.input_norm(x))
+        x, sublayer_input = self.input_norm(x, with_skip=True)
         output = sublayer(sublayer_input, *arguments)
         return self.sum_norm(self.dropout(self.output_norm(output), onto=x))
 

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqloom.device import backend_of
-from seqloom.model.kernels.fused_linear import FusedWeights, fused_linear
+from seqloom.model.kernels.fused_linear import FusedWeights, fused_linear, split_columns
+from seqloom.model.kernels.switch import HasTritonKernel
 from seqloom.private import onednn_linear
 
 _LEAST_ROWS = 32  # oneDNN builds a kernel for each new shape, which fewer would not repay
@@ -33,12 +34,12 @@ def compute_dtype(device: torch.device, otherwise: torch.dtype) -> torch.dtype:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else otherwise
 
 
-class Linear(nn.Linear):
+class Linear(nn.Linear, HasTritonKernel):
     fused: FusedWeights | None = None  # set for mixed-precision training, on the first layer of those it covers
 
     def forward(self, x: Tensor, relu: bool = False) -> Tensor:
         if self.training and self.fused is not None and len(self.fused.weight) == self.out_features and x.dim() == 2:
-            return fused_linear(x, self.fused, [self], relu)
+            return fused_linear(x, self.fused, [self], relu, self.runs_triton)
         output = super().forward(x) if self.training else linear(x, self.weight, self.bias)
         return output.relu_() if relu else output
 
@@ -48,7 +49,8 @@ def project(x: Tensor, layers: Sequence[Linear]) -> Sequence[Tensor]:
     first = layers[0]
     sizes = [layer.out_features for layer in layers]
     if first.training and first.fused is not None and len(layers) > 1 and len(first.fused.weight) == sum(sizes):
-        return fused_linear(x, first.fused, layers).split(sizes, -1)
+        outputs = fused_linear(x, first.fused, layers, triton=first.runs_triton)
+        return split_columns(outputs, sizes) if first.runs_triton else outputs.split(sizes, -1)
     return [layer(x) for layer in layers]
 
 

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from seqloom.batch import PAD
@@ -13,6 +14,7 @@ from seqloom.model.linear import linear
 _MIN_ROWS = 1024  # each chunk also costs a pass over the weight's gradient
 _MAX_ROWS = 4096  # in fp16, a sum over more could overflow at any loss scale
 _ROWS_ADDED_AT_ONCE = 1024
+_ALIGNMENT = 16  # classes. With an odd number, cuBLAS leaves its fastest kernels unused
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -23,7 +25,13 @@ class Loss(NamedTuple):
 
 
 def smoothed_cross_entropy(
-    states: Tensor, weight: Tensor, labels: Tensor, smoothing: float, bias: Tensor | None = None, first: int = 0
+    states: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    smoothing: float,
+    bias: Tensor | None = None,
+    first: int = 0,
+    triton: bool = False,
 ) -> Loss:
     """states [tokens, d_model], weight [vocab, d_model], labels [tokens], bias [vocab].
 
@@ -33,7 +41,8 @@ def smoothed_cross_entropy(
     with torch.autocast(states.device.type, enabled=False):
         real = (labels != PAD).to(weight.dtype)
         classes = (labels - first).clamp(min=0) if first else labels
-        return Loss(*_ChunkedLoss.apply(states, weight, bias, classes, real, smoothing, first, torch.is_grad_enabled()))
+        learn = torch.is_grad_enabled()
+        return Loss(*_ChunkedLoss.apply(states, weight, bias, classes, real, smoothing, first, learn, triton and learn))
 
 
 def _chunk_rows(states: Tensor, vocab: int) -> int:
@@ -57,8 +66,16 @@ class _ChunkedLoss(torch.autograd.Function):
         smoothing: float,
         first: int,
         learn: bool,
+        triton: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
+        classes = len(weight) - first
         cast_weight = weight[first:].to(states.dtype)
+        softmax_gradient = plain_softmax_gradient
+        if triton:
+            from seqloom.model.kernels.triton.softmax import softmax_gradient
+
+            if classes % _ALIGNMENT:
+                cast_weight = F.pad(cast_weight, (0, 0, 0, -classes % _ALIGNMENT))
         cast_bias = None if bias is None else bias[first:].to(states.dtype)
         learns_weight = learn and ctx.needs_input_grad[1]
         loss, grad_state, grad_weight, grad_bias = _smoothing(
@@ -66,10 +83,9 @@ class _ChunkedLoss(torch.autograd.Function):
         )
 
         # The chunks fill these in. Whatever needs no logits is done after them, for all tokens at once.
-        found = states.new_empty(3, len(states))
-        top_logit, label_logit, top_probability = found
+        found = states.new_empty(3, len(states), dtype=weight.dtype if triton else states.dtype)
+        label_share = real * (1 - smoothing)  # in fp32, where it is not rounded
         rows = _chunk_rows(states, len(cast_weight))
-        row_numbers = torch.arange(rows, device=states.device)
         if learn:
             chunk_logits = states.new_empty(min(rows, len(states)), len(cast_weight))
             grad_states = torch.empty_like(states)
@@ -80,23 +96,15 @@ class _ChunkedLoss(torch.autograd.Function):
             x = states[chunk]
             logits = torch.mm(x, cast_weight.T, out=chunk_logits[: len(x)]) if learn else linear(x, cast_weight)
             if cast_bias is not None:
-                logits += cast_bias
-            label = row_numbers[: len(x)], labels[chunk]  # `scatter_` would copy 16-bit logits
-            torch.amax(logits, -1, out=top_logit[chunk])
-            label_logit[chunk] = logits[label]
-            probabilities = torch.softmax(logits, -1, out=logits)
-            # The top probability cannot underflow, unlike the label's. Floats above zero sort as their bits do.
-            bits = _BITS[x.element_size()]
-            torch.amax(probabilities.view(bits), -1, out=top_probability[chunk].view(bits))
+                logits[:, :classes].add_(cast_bias)
+            softmax_gradient(logits[:, :classes], labels[chunk], label_share[chunk], found[:, chunk])
             if learn:
-                # `real` makes the subtraction fp32, in which 1 - smoothing is not rounded.
-                probabilities[label] = probabilities[label].sub_(real[chunk], alpha=1 - smoothing)
-                grad_logits = probabilities
+                grad_logits = logits
                 torch.mm(grad_logits, cast_weight, out=grad_states[chunk])
                 if grad_weight is not None:
-                    _add_in_parts(grad_weight[first:], grad_logits.T @ counted_states[chunk])
+                    _add_in_parts(grad_weight[first:], (grad_logits.T @ counted_states[chunk])[:classes])
                 if grad_bias is not None:
-                    grad_bias[first:].add_((counted[chunk].T @ grad_logits)[0])
+                    grad_bias[first:].add_((counted[chunk].T @ grad_logits)[0, :classes])
 
         top_logit, label_logit, top_probability = found.to(weight.dtype)
         logsumexp = top_logit - top_probability.log()
@@ -114,7 +122,23 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         grad_states, real, *others = ctx.saved_tensors
         grad_weight, grad_bias = (None if each is None else each.mul_(grad) for each in others)
-        return grad_states.mul_((real * grad)[:, None]), grad_weight, grad_bias, *[None] * 5
+        return grad_states.mul_((real * grad)[:, None]), grad_weight, grad_bias, *[None] * 6
+
+
+def plain_softmax_gradient(logits: Tensor, labels: Tensor, label_share: Tensor, found: Tensor) -> None:
+    """Overwrites `logits` [rows, classes] with their softmax, less `label_share` [rows] at each row's label.
+
+    `found` [3, rows] gets each row's top logit, its label's logit and its top probability.
+    """
+    top_logit, label_logit, top_probability = found
+    label = torch.arange(len(logits), device=logits.device), labels  # `scatter_` would copy 16-bit logits
+    torch.amax(logits, -1, out=top_logit)
+    label_logit.copy_(logits[label])
+    probabilities = torch.softmax(logits, -1, out=logits)
+    # The top probability cannot underflow, unlike the label's. Floats above zero sort as their bits do.
+    bits = _BITS[logits.element_size()]
+    torch.amax(probabilities.view(bits), -1, out=top_probability.view(bits))
+    probabilities[label] = probabilities[label].sub_(label_share)
 
 
 def _smoothing(

@@ -11,16 +11,18 @@ from torch.utils.checkpoint import checkpoint
 from seqloom.batch import Batch, Fill, Packed, round_tokens
 from seqloom.config import ModelConfig
 from seqloom.model.attention import Attend, within_sentences
+from seqloom.model.dropout import Dropout
 from seqloom.model.kernels.fused_linear import WeightCasts
-from seqloom.model.layers import DecoderLayer, EncoderLayer, FeedForward, in_compute_precision, make_norm
-from seqloom.model.linear import Embedding, Linear, linear
+from seqloom.model.kernels.switch import HasTritonKernel
+from seqloom.model.layers import DecoderLayer, EncoderLayer, FeedForward
+from seqloom.model.linear import Embedding, Linear, compute_dtype, linear
 from seqloom.model.loss import Loss, smoothed_cross_entropy
-from seqloom.model.pointwise import Dropout
+from seqloom.model.norms import NoNorm, make_norm
 from seqloom.model.positions import PositionalEncoding
 from seqloom.private import with_sizes_apart
 
 
-class Stack(nn.Module):
+class Stack(HasTritonKernel):
     """An encoder or a decoder: positions, layers and a final norm."""
 
     def __init__(self, config: ModelConfig, max_length: int, layers: Sequence[nn.Module], causal: bool = False) -> None:
@@ -33,7 +35,7 @@ class Stack(nn.Module):
         self.dropout = Dropout(config.dropout if config.embedding_dropout is None else config.embedding_dropout)
         self.attention_dropout = Dropout(config.attention_dropout)
         self.layers = nn.ModuleList(layers)
-        self.norm = nn.Identity() if config.norm == "post" else make_norm(config)
+        self.norm = NoNorm() if config.norm == "post" else make_norm(config)
 
     def forward(self, embedded: Tensor, sentences: Packed) -> Tensor:
         """[tokens, d_model] -> the same, through layers that attend within each sentence."""
@@ -42,6 +44,8 @@ class Stack(nn.Module):
     def run(self, embedded: Tensor, positions: Tensor, attends: Sequence[Attend], *more: Sequence[object]) -> Tensor:
         """As `forward`. The sequences have an argument for each layer."""
         x, rotate = self.positions(embedded * self.scale, positions)
+        if self.runs_triton and compute_dtype(x.device, x.dtype) == torch.bfloat16:
+            x = x.bfloat16()  # the residual stream. fp16 lacks the range for it
         x = self.dropout(x)
         for layer, attend, *rest in zip(self.layers, attends, *more, strict=True):
             call = partial(self.train_layer, layer) if self.training else layer
@@ -50,7 +54,7 @@ class Stack(nn.Module):
                 x = checkpoint(call, x, attend, rotate, *rest, use_reentrant=False, determinism_check="none")
             else:
                 x = call(x, attend, rotate, *rest)
-        return in_compute_precision(self.norm(x))
+        return self.norm(x).to(compute_dtype(x.device, x.dtype))  # autocast would keep a copy for each projection
 
     def attend(self, queries: Packed, others: Packed | None = None) -> Attend:
         """From each sentence to itself, or to the one beside it in `others`."""
@@ -64,7 +68,7 @@ class Stack(nn.Module):
         )
 
 
-class Network(nn.Module):
+class Network(HasTritonKernel):
     """A subclass adds its stacks, calls `initialise`, and says how a batch becomes `states`."""
 
     def __init__(self, config: ModelConfig, max_length: int, tables: Mapping[str, int]) -> None:
@@ -80,7 +84,13 @@ class Network(nn.Module):
     def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Loss:
         states = self.states(batch)
         return smoothed_cross_entropy(
-            states, self.output_weight, batch.labels, label_smoothing, self.output_bias, self.first_class
+            states,
+            self.output_weight,
+            batch.labels,
+            label_smoothing,
+            self.output_bias,
+            self.first_class,
+            self.runs_triton,
         )
 
     def states(self, batch: Batch) -> Tensor:
@@ -141,8 +151,23 @@ class Network(nn.Module):
         compiled = with_sizes_apart(torch.compile(_call, dynamic=True, **options))
         for stack in self.stacks:
             stack.train_layer = compiled
+        self._send_dropout_rates(self.output_weight.device)
+
+    def use_triton(self, device: torch.device) -> None:
+        """For training on `device`. Offloaded weights lie elsewhere between their uses."""
+        for module in self.modules():
+            if isinstance(module, HasTritonKernel):
+                module.triton = True
+        self._send_dropout_rates(device)
+
+    @property
+    def has_live_dropout(self) -> bool:
+        """Whether every kernel reads its dropout rate on the device, so that a CUDA graph follows a change of it."""
+        return self.triton and not self.config.attention_dropout
+
+    def _send_dropout_rates(self, device: torch.device) -> None:
         for dropout in self.dropouts():
-            dropout.live_rate = torch.full((), dropout.p, device=self.output_weight.device)
+            dropout.live_rate = torch.full((), dropout.p, device=device)
 
     def dropouts(self) -> list[Dropout]:
         return [module for module in self.modules() if isinstance(module, Dropout) and module.full_rate]

@@ -4,9 +4,10 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from seqloom.config import ModelConfig
+from seqloom.model.kernels.switch import HasTritonKernel
 from seqloom.model.linear import Embedding, compute_dtype
 
 
@@ -15,9 +16,14 @@ class Rotation(NamedTuple):
 
     cos: Tensor  # [tokens, 1, head_dim]
     sin: Tensor  # [tokens, 1, head_dim], the first half negated
+    triton: bool = False
 
     def __call__(self, x: Tensor) -> Tensor:
         """[tokens, heads, head_dim] -> the same."""
+        if self.triton and not torch.compiler.is_compiling():
+            from seqloom.model.kernels.triton.rotary import rotate
+
+            return rotate(x, self.cos, self.sin)
         partners = x.roll(x.shape[-1] // 2, dims=-1)
         return torch.addcmul(x * self.cos.to(x.dtype), partners, self.sin.to(x.dtype))
 
@@ -38,7 +44,7 @@ class RelativeBias(Embedding):
         return super().forward(bucket if self.causal else bucket + buckets * (offsets > 0)).movedim(-1, 0)
 
 
-class PositionalEncoding(nn.Module):
+class PositionalEncoding(HasTritonKernel):
     def __init__(self, config: ModelConfig, max_length: int, causal: bool = False) -> None:
         super().__init__()
         self.rotary = config.positions == "rotary"
@@ -55,7 +61,7 @@ class PositionalEncoding(nn.Module):
         table = sinusoids(positions, self.width, x.dtype)
         if self.rotary:
             sin, cos = table[:, None].to(compute_dtype(x.device, x.dtype)).chunk(2, -1)  # once, for all layers
-            return x, Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+            return x, Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), self.runs_triton)
         return x + table, None
 
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqloom.batch import Bins
+from seqloom.model.dropout import dropped_out
 from seqloom.model.kernels.bins import Relative, additive_mask, bin_masks, pad, relative_square, unpad
-from seqloom.model.pointwise import dropped_out
 from seqloom.private import softmax_gradient
 
 _WIDEST_MATMUL_BIN = 512  # above it, keeping every attention weight would take too much memory

@@ -52,12 +52,36 @@ class WeightCasts:
             copy_each(self._copies, self._parameters)
 
 
-def fused_linear(x: Tensor, fused: FusedWeights, layers: Sequence[nn.Linear], relu: bool = False) -> Tensor:
+def fused_linear(
+    x: Tensor, fused: FusedWeights, layers: Sequence[nn.Linear], relu: bool = False, triton: bool = False
+) -> Tensor:
     """[tokens, inputs] -> [tokens, the outputs of all `layers`]."""
     parameters = [each for layer in layers for each in (layer.weight, layer.bias)]
     has_epilogues = fused.has_epilogues and not torch.compiler.is_compiling()  # the compiler has its own
-    options = _Options([layer.out_features for layer in layers], relu, has_epilogues)
+    options = _Options([layer.out_features for layer in layers], relu, has_epilogues, triton)
     return _FusedLinear.apply(x.to(fused.weight.dtype), fused.weight, fused.bias, options, *parameters)
+
+
+def split_columns(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    """`x.split(sizes, -1)`. Gradients that a kernel has written side by side are not copied again."""
+    return _SplitColumns.apply(x, sizes)
+
+
+class _SplitColumns(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
+        return x.split(sizes, -1)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        first = grads[0]
+        width = sum(each.shape[1] for each in grads)
+        address = first.data_ptr()
+        for each in grads:
+            if each.stride() != (width, 1) or each.data_ptr() != address:
+                return torch.cat(grads, 1), None
+            address += each.shape[1] * each.element_size()
+        return first.as_strided((len(first), width), (width, 1)), None
 
 
 @dataclass(frozen=True)
@@ -65,6 +89,7 @@ class _Options:
     sizes: list[int]
     relu: bool
     has_epilogues: bool
+    triton: bool
 
 
 class _FusedLinear(torch.autograd.Function):
@@ -95,10 +120,17 @@ class _FusedLinear(torch.autograd.Function):
             whole = torch.mm(grad.T, x, out_dtype=torch.float32) if options.has_epilogues else torch.mm(grad.T, x)
             grads[::2] = whole.float().split(options.sizes)
         if any(ctx.learns[1::2]):
-            # Asked for an fp32 sum, a CPU would first copy the whole gradient to fp32.
-            is_accelerator = backend_of(grad.device).is_accelerator
-            whole = grad.sum(0, dtype=torch.float32) if is_accelerator else grad.sum(0).float()
-            grads[1::2] = whole.split(options.sizes)
+            grads[1::2] = _bias_gradient(grad, options.triton).split(options.sizes)
         grad_x = torch.mm(grad, weight) if ctx.needs_input_grad[0] else None
         wanted = [each if learns else None for each, learns in zip(grads, ctx.learns, strict=True)]
         return grad_x, None, None, None, *wanted
+
+
+def _bias_gradient(grad: Tensor, triton: bool) -> Tensor:
+    if triton:
+        from seqloom.model.kernels.triton.sums import column_sums
+
+        return column_sums(grad)
+    if backend_of(grad.device).is_accelerator:
+        return grad.sum(0, dtype=torch.float32)
+    return grad.sum(0).float()  # asked for an fp32 sum, a CPU would first copy the whole gradient to fp32

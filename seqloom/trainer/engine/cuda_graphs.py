@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from seqloom.batch import Batch, as_buffer, in_buffer, tensors_of
+from seqloom.config import HardwareConfig
 from seqloom.device import backend_of
 from seqloom.private import add_each
 from seqloom.trainer.engine.ranks import Ranks
@@ -26,31 +27,43 @@ class Recorder:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._stream = torch.cuda.Stream()
+        self.start_new_pool()
+
+    def start_new_pool(self) -> None:
+        """The old pool's memory is freed with the last of its graphs."""
         self._pool = torch.cuda.graph_pool_handle()
         self._parts: list[Work] = []
 
-    def run_and_record(self, work: Work) -> list[Work]:
-        """Returns the calls that repeat `work`. Running comes first, since compiling and tuning cannot be recorded.
+    def run_and_record(self, work: Work, warm_up: bool) -> list[Work]:
+        """Does `work` once, and returns the calls that repeat it.
 
-        A collective ends one graph and begins the next, so NCCL is never captured.
+        Compiling and tuning cannot be recorded, so `warm_up` runs it outside a graph. That takes twice the time and,
+        if other graphs exist, twice the memory. A collective ends one graph and begins the next, so NCCL is never
+        captured.
         """
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            work()
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()  # nothing can be freed during a capture
-            self._parts = []
-            self._begin()
-            try:
-                with self._ranks.deferring_collectives(self._between_graphs):
-                    work()
-            except BaseException:
-                with suppress(RuntimeError):  # a broken capture fails again, which would hide the cause
-                    self._end()
-                raise
-            self._end()
+            if warm_up:
+                work()
+            self._record(work)
         torch.cuda.current_stream().wait_stream(self._stream)
+        if not warm_up:
+            _replay(self._parts)
         return self._parts
+
+    def _record(self, work: Work) -> None:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # nothing can be freed during a capture
+        self._parts = []
+        self._begin()
+        try:
+            with self._ranks.deferring_collectives(self._between_graphs):
+                work()
+        except BaseException:
+            with suppress(RuntimeError):  # a broken capture fails again, which would hide the cause
+                self._end()
+            raise
+        self._end()
 
     def _between_graphs(self, collective: Work) -> None:
         self._end()
@@ -65,6 +78,7 @@ class Recorder:
     def _end(self) -> None:
         self._graph.capture_end()
         self._parts.append(self._graph.replay)
+        del self._graph
 
 
 class CudaGraphStrategy:
@@ -73,7 +87,7 @@ class CudaGraphStrategy:
     zero_stage = 0
     gradient_divisor = 1
 
-    def __init__(self, objective: Objective, ranks: Ranks) -> None:
+    def __init__(self, objective: Objective, ranks: Ranks, settings: HardwareConfig) -> None:
         device = ranks.device
         self._objective, self._ranks = objective.to(device), ranks
         self.shards = whole_shards(objective.model)
@@ -87,7 +101,10 @@ class CudaGraphStrategy:
         self._norm = torch.zeros((), device=device)
         self._buffers: dict[Hashable, Tensor] = {}  # of a batch, by its shape
 
+        self._recorder = Recorder(ranks)
         self._graphs: dict[Hashable, list[Work]] = {}
+        self._warmed_up: set[str] = set()  # the kinds of work that have run outside a graph
+        self._tunes_each_shape = settings.compile is True or settings.attention not in ("flash", "triton")
         self._dropout_share, self._most_tokens = -1.0, 0  # that the graphs were recorded for
         self.recordings = 0
 
@@ -107,7 +124,7 @@ class CudaGraphStrategy:
             apply(self.shards, self._norm)
             self._gradient.zero_()
 
-        self._replay_or_record("optimizer", lambda: work)
+        self._replay_or_record("optimizer", None, lambda: work)
         return self._norm
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -125,30 +142,39 @@ class CudaGraphStrategy:
             self._buffers[shape] = torch.empty(len(host), dtype=host.dtype, device=device)
         buffer = self._buffers[shape].copy_(host, non_blocking=True)
         self._replay_or_record(
-            shape, lambda: partial(self._forward_backward, _without_lengths(in_buffer(batch, buffer)))
+            "micro-batch", shape, lambda: partial(self._forward_backward, _without_lengths(in_buffer(batch, buffer)))
         )
 
     def _drop_outdated_graphs(self, batch: Batch) -> None:
-        """A graph keeps its dropout probability. And a larger micro-batch would not fit the memory of earlier ones."""
-        share = self._objective.model.dropout_share
+        """torch's dropout keeps its rate in a graph. A larger micro-batch would not fit earlier graphs' memory."""
+        model = self._objective.model
+        share = 1.0 if model.has_live_dropout else model.dropout_share
         tokens = len(batch.source.ids) + len(batch.labels)
         if share != self._dropout_share or tokens > self._most_tokens:
-            self._graphs, self._buffers, self._recorder = {}, {}, Recorder(self._ranks)
+            self._graphs.clear()
+            self._buffers.clear()
+            self._recorder.start_new_pool()
             self._dropout_share, self._most_tokens = share, tokens
 
-    def _replay_or_record(self, key: Hashable, make_work: Callable[[], Work]) -> None:
-        if key in self._graphs:
-            for part in self._graphs[key]:
-                part()
-        else:
-            self._graphs[key] = self._recorder.run_and_record(make_work())
-            self.recordings += 1
+    def _replay_or_record(self, kind: str, shape: Hashable, make_work: Callable[[], Work]) -> None:
+        if (kind, shape) in self._graphs:
+            _replay(self._graphs[kind, shape])
+            return
+        warm_up = self._tunes_each_shape or kind not in self._warmed_up
+        self._graphs[kind, shape] = self._recorder.run_and_record(make_work(), warm_up)
+        self._warmed_up.add(kind)
+        self.recordings += 1
 
     def _forward_backward(self, batch: Batch) -> None:
         loss, sums = self._objective.loss_and_sums(batch)
         grads = torch.autograd.grad(loss * self._loss_weight, [shard.holder for shard in self.shards])
         add_each([shard.grad for shard in self.shards], list(grads))
         self._sums.copy_(sums)
+
+
+def _replay(parts: list[Work]) -> None:
+    for part in parts:
+        part()
 
 
 def _widths(batch: Batch) -> Hashable:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from seqloom.config import HardwareConfig, ModelConfig, RunConfig
-from seqloom.device import backend_of
+from seqloom.device import TRITON_NEEDS, backend_of
 from seqloom.errors import SeqloomError
 from seqloom.model.attention import attention_unsupported_reason
 from seqloom.trainer.engine.launcher import reconcile
@@ -51,7 +51,7 @@ class Hardware:
     @property
     def portable_settings(self) -> HardwareConfig:
         """For a run's config.yaml. The choices that suit only this card stay `auto`, so the file works on any other."""
-        keys = "device", "trial", "attention", "compile", "cuda_graphs"
+        keys = "device", "trial", "attention", "triton", "compile", "cuda_graphs"
         return self.settings.model_copy(update={key: getattr(self.asked, key) for key in keys})
 
     def with_settings(self, **values: Any) -> Self:
@@ -88,6 +88,7 @@ def choose(
         "device": device.type,
         "trial": backend_of(device).is_accelerator,
         "precision": "bf16" if bf16 else "fp32",
+        "triton": False,
         "compile": False,
         "cuda_graphs": False,
     }
@@ -124,7 +125,11 @@ def unsupported_reason(key: str, model: ModelConfig, settings: HardwareConfig) -
     if key == "attention":
         if settings.attention == "flex" and settings.deterministic and model.positions == "relative":
             return "does not work with hardware.deterministic: it sums the relative bias's gradient in any order"
+        if settings.attention == "triton" and settings.compile:
+            return "does not work with hardware.compile"
         return attention_unsupported_reason(settings.attention, model, settings.precision, device)
+    if key == "triton" and settings.triton and not backend_of(device).may_have_triton(device):
+        return f"needs {TRITON_NEEDS}"
     if key not in ("compile", "cuda_graphs") or not getattr(settings, key):
         return None
     if settings.strategy not in _SUITABLE_STRATEGIES[key]:
@@ -139,7 +144,7 @@ def unsupported_reason(key: str, model: ModelConfig, settings: HardwareConfig) -
 def _refuse_unsupported(model: ModelConfig, asked: HardwareConfig, settings: HardwareConfig) -> None:
     if settings.trial and asked.precision == "auto":  # it may yet find a 16-bit precision
         settings = settings.model_copy(update={"precision": "fp16"})
-    for key in ("attention", "cuda_graphs"):
+    for key in ("attention", "triton", "cuda_graphs"):
         if reason := unsupported_reason(key, model, settings):
             name = f"attention={settings.attention}" if key == "attention" else key
             raise SeqloomError(f"hardware.{name} {reason}")
@@ -174,7 +179,8 @@ def bf16_is_faster(device: torch.device, model: ModelConfig) -> bool:
 def describe(hardware: Hardware, ranks: Ranks) -> str:
     settings = hardware.settings
     device = ranks.device if settings.device == ranks.device.type else torch.device(settings.device)
-    options = [key.replace("_", " ") for key, value in settings if value is True and key != "trial"]
+    names = {key: key.replace("_", " ") for key, _ in settings} | {"triton": "triton kernels"}
+    options = [names[key] for key, value in settings if value is True and key != "trial"]
     if backend_of(device).is_accelerator:
         options.insert(0, f"{settings.attention} attention")
     strategy = ", ".join([settings.strategy, *options])

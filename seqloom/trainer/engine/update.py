@@ -93,12 +93,15 @@ class Engine:
                 for name, parameter in self.model.named_parameters():
                     parameter.data.copy_(weights(name))
             if hardware.settings.cuda_graphs:
-                self.strategy = CudaGraphStrategy(objective, ranks)
+                self.strategy = CudaGraphStrategy(objective, ranks, hardware.settings)
             else:
                 self.strategy = DDPStrategy(objective, ranks, until_done)
         # ZeRO-3 gathers a weight only within its own layer's forward pass, and keeps no whole copy.
         fuses = hardware.dtype != torch.float32 and hardware.zero_stage < 3
         self._casts = self.model.fuse_layers(hardware.dtype) if fuses else None
+        self._refresh_casts()
+        if hardware.settings.triton:
+            self.model.use_triton(ranks.device)
         if hardware.settings.compile:
             self.model.compile_layers()
         hidden = [f"{name}.weight" for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
@@ -138,20 +141,23 @@ class Engine:
         self._lr.fill_(lr)
         # DDP and ZeRO average over ranks, where the update's mean needs their sum.
         self._gradient_scale.fill_(scale / self.strategy.gradient_divisor)
-        if self._casts:
-            self._casts.refresh()
         figures = torch.zeros(5, device=ranks.device)
         sums = figures[:3]
         for index, batch in update.batches.items():
             # Dropout depends on the place in the run alone, so it has no state to save.
-            torch.manual_seed(_seed(self.config.seed, step, index))
+            backend_of(ranks.device).seed(ranks.device, _seed(self.config.seed, step, index))
             sums += self.strategy.accumulate(batch, scale / update.tokens, last=index == max(update.batches))
         norm = self.strategy.step(self._apply)
+        self._refresh_casts()  # now, while the device has work, and not while it waits for the next update
         if stop:
             figures[3].fill_(1)
         ranks.all_reduce_sum(figures)
         torch.div(norm, self._gradient_scale, out=figures[4])
         return figures
+
+    def _refresh_casts(self) -> None:
+        if self._casts:
+            self._casts.refresh()
 
     def _apply(self, shards: Sequence[Shard], norm: Tensor) -> None:
         """Unscale, clip and step. Without clipping the norm is still divided, so that it passes on a NaN."""
@@ -217,8 +223,6 @@ class Engine:
 
         With that one spent on filler, a resumed run adds exactly as an unbroken one does.
         """
-        if self._casts:
-            self._casts.refresh()
         self.strategy.accumulate(self.prepare(self.model.filler(self.fill)), 0, last=True)
 
     def _build(self) -> Objective:

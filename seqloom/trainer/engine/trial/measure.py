@@ -185,7 +185,7 @@ def _watching_activations(engine: Engine) -> Iterator[list[Tensor]]:
 
     settings = engine.hardware.settings
     with ExitStack() as hooks:
-        if settings.precision == "fp32" and not settings.compile and not settings.cuda_graphs:
+        if settings.precision == "fp32" and not (settings.compile or settings.cuda_graphs or settings.triton):
             for module in engine.model.modules():
                 if isinstance(module, nn.Linear):
                     hooks.enter_context(module.register_forward_hook(note))

@@ -31,6 +31,7 @@ class Candidate:
     precision: str = "fp32"
     attention: str = "sdpa"
     cuda_graphs: bool = False
+    triton: bool = False
     compile: bool = False
 
     @property
@@ -41,6 +42,8 @@ class Candidate:
         parts = [self.device, self.precision, self.attention]
         if self.cuda_graphs:
             parts.append("CUDA graphs")
+        if self.triton:
+            parts.append("Triton kernels")
         if self.compile:
             parts.append("compiled")
         return ", ".join(parts)
@@ -136,6 +139,7 @@ def trial_key(setup: str, workload: Workload, hardware: Hardware, ranks: Ranks) 
     ignored = {*DECIDED_KEYS, "trial", "hang_minutes", "deepspeed_config"}
     facts = [
         setup,
+        DECIDED_KEYS,
         ranks.gather(backend_of(ranks.device).identity(ranks.device)),
         hardware.settings.model_dump(mode="json", exclude=ignored),
         hardware.tuning,

@@ -85,8 +85,14 @@ class Search:
         current = self._advance(current, ["precision", "attention"], self._first_kernels(current))
         if self._asked["cuda_graphs"]:
             current = self._advance(current, ["cuda_graphs"], [replace(current, cuda_graphs=True)])
-        if self._asked["compile"]:
-            compiled = replace(current, compile=True)
+        first_kernel = current.attention
+        if self._asked["triton"]:
+            current = self._advance(current, ["triton"], self._with_triton(current))
+        # Where the Triton kernels are the fastest so far, they have fused all that the compiler would.
+        fastest = self._fastest()
+        is_fused = fastest is not None and fastest.candidate.triton
+        if self._asked["compile"] is True or (self._asked["compile"] and not is_fused):
+            compiled = replace(current, compile=True, attention=first_kernel)
             current = self._advance(current, ["compile"], [compiled, *self._without_graphs(compiled)])
         for rival in self._rivals(current):
             self._try(rival, optional=True)
@@ -100,9 +106,16 @@ class Search:
         kernels = self._choices("attention", ["flash", "sdpa"])
         return [replace(current, precision=each, attention=kernel) for each in precisions for kernel in kernels]
 
+    def _with_triton(self, current: Candidate) -> list[Candidate]:
+        offered = [current.attention] if self._asked["compile"] is True else ["triton", current.attention]
+        return [replace(current, triton=True, attention=kernel) for kernel in self._choices("attention", offered)]
+
     def _rivals(self, current: Candidate) -> list[Candidate]:
         """The other attention kernels. On several ranks also DDP, which overlaps the all-reduce as graphs do not."""
-        kernels = self._choices("attention", ["sdpa", "flex"] if self._asked["compile"] else ["sdpa"])
+        offered = ["sdpa", "flex"] if self._asked["compile"] else ["sdpa"]
+        if current.attention == "triton":
+            offered = ["flash"]  # its larger tiles suit long sequences
+        kernels = self._choices("attention", offered)
         rivals = [replace(current, attention=kernel) for kernel in kernels]
         return rivals + (self._without_graphs(current) if self._ranks.count > 1 else [])
 
@@ -115,7 +128,7 @@ class Search:
     def _advance(self, current: Candidate, keys: list[str], candidates: Iterable[Candidate]) -> Candidate:
         """The first of `candidates` that agrees, or else `current`. If the user named one of `keys`, one must."""
         named = [key for key in keys if self._asked[key] != "auto"]
-        optional = not named and keys[0] in ("cuda_graphs", "compile")
+        optional = not named and keys[0] in ("cuda_graphs", "triton", "compile")
         results = []
         for candidate in candidates:
             results.append(self._try(candidate, optional))
@@ -130,7 +143,7 @@ class Search:
         if known := _find(candidate, self._report.results):
             return known
         settings = self._hardware_for(candidate).settings
-        for key in ("attention", "cuda_graphs", "compile"):
+        for key in ("attention", "cuda_graphs", "triton", "compile"):
             if reason := unsupported_reason(key, self._workload.config.model, settings):
                 return Result(candidate, reason)  # what was never on offer has no row
         result = _find(candidate, self._cached.results)

@@ -1,49 +1,40 @@
-"""Dropout, RMSNorm and casts, in fewer or faster kernels than torch's own. Compiled code uses the plain forms."""
+"""Dropout, with the activation before it or the skip connection after it. Compiled code uses the plain forms."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seqloom.device import backend_of, scalar_zero
-from seqloom.private import layer_norm_gradients
+from seqloom.device import scalar_zero
+from seqloom.model.kernels.switch import HasTritonKernel, is_eager_cpu
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
 
 
-def _is_eager_cpu(x: Tensor) -> bool:
-    return not backend_of(x.device).is_accelerator and not torch.compiler.is_compiling()
-
-
-def with_cast(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """`x`, and `x` in `dtype`."""
-    if x.dtype == dtype or torch.compiler.is_compiling():
-        return x, x.to(dtype)
-    return _WithCast.apply(x, dtype)
-
-
-class _WithCast(torch.autograd.Function):
-    """Its gradient is one addition of mixed types, where autograd would cast and then add."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        return x, x.to(dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, cast_grad: Tensor) -> tuple[Tensor, None]:
-        return grad + cast_grad, None
-
-
-class Dropout(nn.Dropout):
+class Dropout(nn.Dropout, HasTritonKernel):
     def __init__(self, p: float) -> None:
         super().__init__(p)
         self.full_rate = p
-        self.live_rate: Tensor | None = None  # `p` for compiled code, which would be compiled anew for each number
+        self.live_rate: Tensor | None = None  # `p` on the device, so that a new rate needs no new kernel or graph
 
     def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
         """`x` with dropout, plus `onto`."""
+        if self.runs_triton and self.full_rate:
+            from seqloom.model.kernels.triton.dropout import fused_dropout
+
+            return fused_dropout(x, self.live_rate, onto=onto)
         is_compiling = torch.compiler.is_compiling()
         if self.training and not is_compiling and self.p:
-            if _is_eager_cpu(x):
+            if is_eager_cpu(x):
                 return _Masked.apply(x, onto, *_draw_mask(x, self.p))
             if onto is not None and onto.dtype != x.dtype:
                 return _DropoutOntoFp32.apply(x, onto, self.p)
@@ -52,6 +43,18 @@ class Dropout(nn.Dropout):
         else:
             x = super().forward(x)
         return x if onto is None else onto + x
+
+    def after_activation(self, activation: str, x: Tensor, factor: Tensor | None = None) -> Tensor:
+        """dropout(activation(x) * factor). It may overwrite `x`."""
+        if self.runs_triton:
+            from seqloom.model.kernels.triton.dropout import fused_dropout
+
+            return fused_dropout(x, self.live_rate, activation, factor)
+        if factor is not None:
+            return self(_ACTIVATIONS[activation](x) * factor)
+        if activation == "relu":  # it commutes with dropout, and in this order one tensor fewer is kept
+            return self(x).relu_()
+        return self(_ACTIVATIONS[activation](x))
 
     def set_share(self, share: float) -> None:
         self.p = share * self.full_rate
@@ -112,26 +115,3 @@ class _Masked(torch.autograd.Function):
 def _add_masked(onto: Tensor, x: Tensor, keep: Tensor, scale: float) -> Tensor:
     mask = keep.to(onto.dtype)
     return torch.addcmul(onto, x, mask, value=scale, out=mask)
-
-
-class RMSNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        """[tokens, d_model] -> the same, in the weight's precision."""
-        x = x.to(self.weight.dtype)
-        return _RMSNorm.apply(x, self.weight, self.eps) if _is_eager_cpu(x) else super().forward(x)
-
-
-class _RMSNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        # LayerNorm's fused kernel with a mean of zero is right but for the term that centring adds.
-        x, weight, scale = ctx.saved_tensors
-        grad = grad.contiguous()
-        grad_x, grad_weight = layer_norm_gradients(grad, x, torch.zeros_like(scale), scale, weight)
-        return grad_x.add_((grad @ weight)[:, None] * scale / len(weight)), grad_weight, None
