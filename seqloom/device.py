@@ -67,6 +67,10 @@ class Cpu:
     def total_memory(self, device: torch.device, ranks_on_machine: int) -> float:
         return psutil.virtual_memory().total / ranks_on_machine
 
+    def spare_memory(self, device: torch.device) -> int:
+        """What decoding may fill with larger batches. Only a CUDA GPU is known to be faster for them."""
+        return 0
+
     def peak_memory(self, device: torch.device) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
@@ -136,6 +140,10 @@ class Cuda(Cpu):
 
     def total_memory(self, device: torch.device, ranks_on_machine: int) -> float:
         return torch.cuda.get_device_properties(device).total_memory
+
+    def spare_memory(self, device: torch.device) -> int:
+        free, total = torch.cuda.mem_get_info(device)
+        return min(2 * free // 3, total // 2)  # the second is the same each time, and leaves room for other jobs
 
     def peak_memory(self, device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device)

@@ -27,7 +27,6 @@ PRECISION = "bf16" if bf16_is_faster(torch.device("cuda" if CUDA else "cpu"), Mo
 # For the peers. glibc would hand large blocks back at every step; seqloom sets this itself.
 TUNING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 TUNING["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"  # cuDNN's attention would build a plan for each new shape of batch
-DECODING_SCALE = 16 if CUDA else 1  # of each system's batch
 SMALL, BASE, BIG = (256, 4, 1024, 3), (512, 8, 2048, 6), (1024, 16, 4096, 6)  # as `Job` takes them
 
 

@@ -8,7 +8,7 @@ from threading import get_ident
 import numpy as np
 import torch
 
-from peers.common import CUDA, DECODING_SCALE, PRECISION, TUNING, python_for, run
+from peers.common import CUDA, PRECISION, TUNING, python_for, run
 from seqloom.batch import BOS, EOS, PAD
 
 NAME = "Seq2SeqTrainer"
@@ -58,7 +58,7 @@ def updates(job, folder, threads, tuned, compiled=False):
     return train(job.corpus.work, job.steps, threads, tuned, kind="MarianMTModel", settings=settings, **data)
 
 
-def translate(folder, export, source, threads, beam=5):
+def translate(folder, export, source, threads, beam=5, batch_tokens=1024):
     """The translations and their seconds, tokenizing included, by the library that `export` is for."""
-    arguments = export, source, beam, 1024 * DECODING_SCALE
+    arguments = export, source, beam, batch_tokens
     return json.loads(work(folder, "decoding_worker.py", *arguments, threads=threads, alone_from="^ready").text(1))

@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 
-from peers.common import DECODING_SCALE, PRECISION, run
+from peers.common import PRECISION, run
 
 NAME = "seqloom"
 TIMED_TRANSLATION = """
@@ -17,7 +17,7 @@ translator.translate(lines[:8], beam=int(sys.argv[3]))  # loads the kernels
 print("ready", flush=True)
 time.sleep(1)  # in which the other processes are paused
 began = time.perf_counter()
-found = translator.translate(lines, beam=int(sys.argv[3]), batch_tokens=int(sys.argv[4]))
+found = translator.translate(lines, beam=int(sys.argv[3]))
 print(json.dumps([found, time.perf_counter() - began]))
 """
 
@@ -60,5 +60,5 @@ def train_to_decode(job, folder, threads, steps):
 
 def translate(model, source, threads, beam=5):
     """The translations and their seconds, tokenizing included."""
-    command = [sys.executable, "-c", TIMED_TRANSLATION, model, source, beam, 8192 * DECODING_SCALE]
+    command = [sys.executable, "-c", TIMED_TRANSLATION, model, source, beam]
     return json.loads(run(command, threads, alone_from="^ready").text(1))

@@ -207,11 +207,17 @@ def chunked(items: Iterable[T], size: int = 0) -> Iterator[list[T]]:
     return iter(lambda: list(islice(items, size or CHUNK_LINES)), [])
 
 
-def length_batches(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
-    """Indices grouped by length, so that a group's size times its longest is at most `tokens`."""
+def length_batches(
+    lengths: Sequence[int], tokens: int, least_size: Callable[[int], int] = lambda _: 1
+) -> Iterator[list[int]]:
+    """Indices grouped by length, so that a group's size times its longest is at most `tokens`.
+
+    `least_size` may ask for more, given the length of a group's longest.
+    """
     order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
     start = 0
     while start < len(order):
-        size = max(1, tokens // lengths[order[start]])
+        longest = lengths[order[start]]
+        size = max(1, tokens // longest, least_size(longest))
         yield order[start : start + size]
         start += size

@@ -15,11 +15,12 @@ from seqloom.config import ModelConfig, SearchConfig, check
 from seqloom.console import say
 from seqloom.data.reader import Reader
 from seqloom.data.vocabulary import Vocabulary, prefixed
+from seqloom.device import backend_of
 from seqloom.errors import SeqloomError
 from seqloom.inference.metrics import Bleu
 from seqloom.inference.predictor import Predictor, chunked, each_of, length_batches
 from seqloom.inference.segments import join_parts, split_line
-from seqloom.model.decoding import mean_probability
+from seqloom.model.decoding import mean_probability, most_bytes
 from seqloom.model.probes import source_attention
 from seqloom.model.search import Hypothesis, draws_for, search
 from seqloom.model.transformer import Transformer
@@ -196,9 +197,15 @@ class Translator(Predictor[Transformer]):
         self, sources: list[list[int]], places: list[tuple[int, int]], options: SearchConfig
     ) -> list[list[Hypothesis]]:
         found: dict[int, list[Hypothesis]] = {}
-        for rows in length_batches([len(ids) for ids in sources], options.batch_tokens // options.width):
+        # A GPU waits for the host at every step, so unless told otherwise it takes as many sentences as surely fit.
+        spare = 0 if "batch_tokens" in options.model_fields_set else backend_of(self.device).spare_memory(self.device)
+
+        def fitting(length: int) -> int:
+            return spare // sum(most_bytes(model, length, self._limit(length), options) for model in self._models)
+
+        for rows in length_batches([len(ids) for ids in sources], options.batch_tokens // options.width, fitting):
             source = Packed.from_lists([sources[row] for row in rows]).to(self.device)
-            limits = torch.tensor([self._limit(sources[row]) for row in rows], device=self.device)
+            limits = torch.tensor([self._limit(len(sources[row])) for row in rows], device=self.device)
             draws = draws_for([places[row] for row in rows], limits, options)
             hypotheses = search(self._models, source, limits, options, draws, unknown=self.writes_unknown)
             found |= zip(rows, hypotheses, strict=True)
@@ -208,13 +215,13 @@ class Translator(Predictor[Transformer]):
         chosen = [each[min(rank, len(each) - 1)] for each in found]
         # The model can spell any byte, and a line break would misalign the output.
         texts = (" ".join(self.vocabulary.target.decode(each.ids).splitlines()).strip() for each in chosen)
-        unfinished = any(len(each.ids) + 1 == self._limit(ids) for each, ids in zip(chosen, sources, strict=True))
+        unfinished = any(len(each.ids) + 1 == self._limit(len(ids)) for each, ids in zip(chosen, sources, strict=True))
         return Translation(join_parts(texts), fmean([each.score for each in chosen] or [0]), len(chosen), unfinished)
 
-    def _limit(self, source: list[int]) -> int:
+    def _limit(self, source_length: int) -> int:
         """Room for every target in the training corpus, but a quick end for a model that loops."""
         return min(
-            2 * len(source) + self.seen.target_slack + _SPARE_TOKENS, *(each.max_length for each in self._models)
+            2 * source_length + self.seen.target_slack + _SPARE_TOKENS, *(each.max_length for each in self._models)
         )
 
     @torch.inference_mode()

@@ -26,7 +26,7 @@ Models = Annotated[
 Output = Annotated[Path | None, Option("--output", "-o", help="[default: standard output]")]
 Beam = Annotated[int | None, Option(help="Hypotheses per sentence; 1 is greedy.  [default: 5]")]
 LengthPenalty = Annotated[float | None, Option(help="Scores are divided by length to this power.  [default: 1]")]
-BatchTokens = Annotated[int | None, Option(help="Source tokens times beam, in one batch.  [default: 8192]")]
+BatchTokens = Annotated[int | None, Option(help="Source tokens times beam in a batch.  [default: 8192; more on a GPU]")]
 Prefix = Annotated[str | None, Option(help="One that the model was trained with, to put before each line.")]
 Device = Annotated[str | None, Option(help="Such as cpu, cuda:1 or mps.  [default: a CUDA GPU, if there is one]")]
 Sample = Annotated[bool, Option("--sample", help="Draw each token by its probability, with no beam.")]

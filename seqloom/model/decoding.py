@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from seqloom.batch import Packed
+from seqloom.config import SearchConfig
 from seqloom.model.layers import KeyValue
 from seqloom.model.transformer import Generative
 
@@ -114,6 +115,19 @@ class Ensemble:
     def select(self, parents: Tensor, sentences: Tensor) -> None:
         for decoder in self.decoders:
             decoder.select(parents, sentences)
+
+
+def most_bytes(model: Generative, source_length: int, limit: int, options: SearchConfig) -> int:
+    """The memory that one sentence takes in a search, if all its hypotheses run to the `limit`."""
+    config, hypotheses = model.config, options.width
+    keys_and_values = 2 * config.heads * config.head_dim
+    # One layer's KV cache exists twice while it grows, and the source's while it is laid out by sentence.
+    cache = (config.decoder_layers + 1) * keys_and_values * hypotheses * (_GROWTH * limit + 4)
+    source = 2 * config.decoder_layers * keys_and_values * source_length
+    encoder = source_length * (3 * config.d_ff + 8 * config.d_model + 4 * config.heads * max(64, source_length))
+    scores = 4 * config.heads * hypotheses * hypotheses * limit
+    logits = hypotheses * model.vocab_size * (8 if options.sample else 3)
+    return int(model.output_weight.element_size() * (cache + source + encoder + scores + logits))
 
 
 def mean_probability(log_probs: Sequence[Tensor]) -> Tensor:

@@ -12,6 +12,7 @@ from seqloom.data.encode import Encoder
 from seqloom.data.pairs import Pairs
 from seqloom.data.sources import Pair
 from seqloom.data.vocabulary import Vocabulary, prefixed
+from seqloom.device import backend_of
 from seqloom.errors import SeqloomError
 from seqloom.inference.predictor import Predictor, chunked, length_batches
 from seqloom.tasks import find_task
@@ -58,7 +59,7 @@ class Validation:
 
         def probe(predictor: Predictor[Any]) -> None:
             predictor.summed_loss(longest, np.arange(len(longest)), _GREEDY.batch_tokens)
-            predictor.guesses(sources, _GREEDY)
+            predictor.guesses(sources, _greedy_for(predictor))
 
         return probe
 
@@ -90,10 +91,15 @@ class ValidationSet:
         rows, texts = np.arange(ranks.rank, len(self.encoded), ranks.count), []
         loss = predictor.summed_loss(self.encoded, rows, _GREEDY.batch_tokens, beat)
         for sources in chunked(self.sources[ranks.rank :: ranks.count], _CHUNK_LINES):
-            texts += predictor.guesses(sources, _GREEDY)
+            texts += predictor.guesses(sources, _greedy_for(predictor))
             beat()
 
         losses, shares = zip(*ranks.gather((loss, texts)), strict=True)
         texts = [shares[index % ranks.count][index // ranks.count] for index in range(len(self.sources))]
         nll = sum(losses) / int(self.encoded.lengths[:, 1].sum())
         return {"nll": nll} | self.scorer.of_loss(nll) | self.scorer.of_answers(texts), texts
+
+
+def _greedy_for(predictor: Predictor[Any]) -> SearchConfig:
+    """A GPU sizes its batches by its spare memory."""
+    return SearchConfig(beam=1) if backend_of(predictor.device).is_accelerator else _GREEDY
