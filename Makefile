@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
@@ -29,11 +29,11 @@ gpu: $(VENV)/.dev
 docs: $(VENV)/.base
 	$(BIN)/python -m seqloom.config.reference > docs/settings.md
 
-# Rewrites constraints.txt from a new environment. pip would record torch's build (+cpu) too.
+# Rewrites constraints.txt with the latest releases. torch's build (+cpu) and its CUDA libraries are left to torch.
 pins:
 	$(PYTHON) -m venv --clear $(VENV)
-	$(BIN)/python -m pip install --quiet $$(grep '^torch==' constraints.txt) --editable '.[all,dev]'
-	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+	$(BIN)/python -m pip install --quiet --editable '.[all,dev]'
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' | grep -vE '^(nvidia|cuda)-' > constraints.txt
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

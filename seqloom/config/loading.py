@@ -6,7 +6,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import yaml
 from pydantic import ValidationError
@@ -17,7 +17,6 @@ from seqloom.errors import SeqloomError
 from seqloom.files import read_json
 
 ConfigSource = str | Path | Mapping[str, Any] | RunConfig
-S = TypeVar("S", bound=Section)
 
 _NULL = re.compile(r"^(?:~|null|)$")
 _FINE_TUNING = "finetune"
@@ -63,7 +62,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfi
     return check(RunConfig, reduce(_merge, layers, preset))
 
 
-def check(kind: type[S], settings: Mapping[str, Any]) -> S:
+def check[S: Section](kind: type[S], settings: Mapping[str, Any]) -> S:
     """Build `kind` from `settings`, or say which keys are wrong."""
     try:
         return kind.model_validate(settings)

@@ -91,7 +91,7 @@ def _features(lines: pa.Array, size: int) -> NDArray[np.floating]:
 
 def _correlations(source: NDArray[np.floating], target: NDArray[np.floating]) -> NDArray[np.floating]:
     """[stretches, shifts], by the feature that shows the most; -1 where none can show anything."""
-    size, reach = source.shape[-1], _SHIFTS[-1]
+    size, reach = source.shape[-1], int(_SHIFTS[-1])
     padded = np.pad(target, ((0, 0), (0, 0), (reach, reach)))
     shifted = np.lib.stride_tricks.sliding_window_view(padded, size, axis=-1)
     each = np.einsum("fsn,fskn->fsk", source, shifted) / size

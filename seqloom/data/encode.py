@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +16,6 @@ from seqloom.data.reader import SIDES, Reader
 from seqloom.data.tokenizer import usable_cores
 from seqloom.data.vocabulary import Vocabulary
 from seqloom.errors import SeqloomError
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 _RATIO_SLACK_BYTES = 10  # so that short sentences, whose ratios vary the most, pass
 _MOST_CHUNKS_AT_ONCE = 6
@@ -91,7 +87,7 @@ def check_losses(corpus: str, kept: int, dropped: Mapping[str, int], examples: M
         )
 
 
-def on_all_cores(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+def on_all_cores[T, U](work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
     """`map`, in order and a bounded way ahead. Arrow and SentencePiece work without the GIL."""
     workers = min(usable_cores(), _MOST_CHUNKS_AT_ONCE)
     with ThreadPoolExecutor(workers, thread_name_prefix="encode") as pool:

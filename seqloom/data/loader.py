@@ -3,12 +3,9 @@
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
 
 from seqloom.batch import Batch, Fill, round_tokens
 from seqloom.data.plan import Position, Window, micro_batches, updates
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ def load_updates(
         yield Update(batches, int(target.sum()), int(source.sum()), update.end)
 
 
-def prefetch(endless: Iterator[T]) -> Generator[T, None, None]:
+def prefetch[T](endless: Iterator[T]) -> Generator[T, None, None]:
     """Make the next item on another thread while the caller works on this one."""
     with ThreadPoolExecutor(1, thread_name_prefix="loader") as pool:
         coming = pool.submit(lambda: next(endless))

@@ -106,10 +106,10 @@ def updates(windows: Iterable[Window], batch_tokens: int) -> Iterator[Window]:
         while (stop := int(ends.searchsorted(before + room, side="right"))) < len(window):
             stop = max(stop, start + (not begun))
             yield _join([*begun, window[start:stop]] if stop > start else begun)
-            begun, room, start, before = [], batch_tokens, stop, ends[stop - 1] if stop else 0
+            begun, room, start, before = [], batch_tokens, stop, int(ends[stop - 1]) if stop else 0
         if start < len(window):
             begun.append(window[start:])
-            room -= ends[-1] - before
+            room -= int(ends[-1]) - before
 
 
 def micro_batches(lengths: NDArray[Any], ranks: int, micro_tokens: int) -> list[Ints]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from math import isnan
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 import torch
@@ -23,8 +23,6 @@ from seqloom.errors import SeqloomError
 from seqloom.inference.metrics import Scorer
 from seqloom.model.network import Network
 
-T = TypeVar("T")
-N = TypeVar("N", bound=Network)
 Examples = str | Path | Mapping[str, Any] | Iterable[Any]
 
 CHUNK_LINES = 5000  # sorted by length together
@@ -32,7 +30,7 @@ TASKS: dict[str, type["Predictor[Any]"]] = {}
 
 
 @dataclass
-class Predictor(Generic[N]):
+class Predictor[N: Network]:
     model: N
     vocabulary: Vocabulary
     seen: Lengths
@@ -202,7 +200,7 @@ def each_of(inputs: Iterable[Any] | Path) -> Iterable[Any]:
     return inputs
 
 
-def chunked(items: Iterable[T], size: int = 0) -> Iterator[list[T]]:
+def chunked[T](items: Iterable[T], size: int = 0) -> Iterator[list[T]]:
     items = iter(items)
     return iter(lambda: list(islice(items, size or CHUNK_LINES)), [])
 

@@ -48,7 +48,7 @@ class CachedDecoder:
 
     def __init__(self, model: Generative, source: Packed) -> None:
         self.model, self.position = model, 0
-        places = torch.arange(source.lengths.max(), device=source.ids.device)
+        places = torch.arange(int(source.lengths.max()), device=source.ids.device)
         real = places < source.offsets.diff()[:, None]  # [sentences, longest]
         tokens, self.mask = (source.offsets[:-1, None] + places) * real, real[:, None, None]
         memories = model.encode(source)  # to be [sentences, heads, longest, head_dim]

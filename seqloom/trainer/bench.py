@@ -75,7 +75,7 @@ def prepare_job(run: RunConfig, until: ExitStack) -> DryRun | RandomTokens:
     random = np.random.default_rng(0)
     lengths = random.gamma(3, 10, (20_000, 1)) * random.normal(1, 0.12, (20_000, 2))
     lengths = lengths.clip(2, config.max_length).astype(int)
-    tokens = random.integers(UNK + 1, config.vocab_size, lengths.sum())
+    tokens = random.integers(UNK + 1, config.vocab_size, int(lengths.sum()))
     tokens[np.cumsum(lengths) - 1] = EOS
     with StoreWriter(scratch, 1, "int32") as writer:
         writer.add(0, Pairs.of(tokens, lengths))

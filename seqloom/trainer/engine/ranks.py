@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,6 @@ from seqloom.errors import LostContact, SeqloomError
 from seqloom.trainer.engine.launcher import adopt_launcher, launcher_uses_deepspeed
 from seqloom.trainer.engine.rendezvous import join_process_group, new_gloo_group
 
-T = TypeVar("T")
 Collective = Callable[[], object]
 
 
@@ -36,19 +35,19 @@ class Channel:
         self.gather(None)  # connecting has a short time-out, so wait for the slowest rank first
         return Channel(self.rank, self.count)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's `value`, by rank."""
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value, self._group)
         return values
 
-    def on_each(self, work: Callable[[], T]) -> list[T]:
+    def on_each[T](self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`. If a rank is refused or its disk fails it, all raise that error."""
         outcomes = self.gather(_attempt(work))
         return [_result(outcome) for outcome in outcomes]
 
-    def on_main(self, work: Callable[[], T]) -> T:
+    def on_main[T](self, work: Callable[[], T]) -> T:
         """As `on_each`, but the main rank works alone while the others wait."""
         outcome = [_attempt(work) if self.is_main else None]
         if self.count > 1:
@@ -157,7 +156,7 @@ def is_lost_contact(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or "gloo" in str(error).partition("\n")[0]
 
 
-def _attempt(work: Callable[[], T]) -> T | Exception:
+def _attempt[T](work: Callable[[], T]) -> T | Exception:
     try:
         return work()
     except (SeqloomError, OSError) as error:

@@ -33,6 +33,7 @@ def new_gloo_group() -> dist.ProcessGroup:
             f"the ranks cannot reach each other over gloo: set GLOO_SOCKET_IFNAME to the network interface "
             f"that joins the machines ({cause})"
         ) from error
+    assert isinstance(group, dist.ProcessGroup)  # every rank is a member
     group.set_timeout(_FOREVER)
     return group
 

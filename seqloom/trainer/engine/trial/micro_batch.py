@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from math import ceil
-from typing import TypeVar
 
 import torch
 
@@ -13,8 +12,6 @@ from seqloom.trainer.engine.memory import validates_a_copy
 from seqloom.trainer.engine.trial.measure import Measurer
 from seqloom.trainer.engine.trial.worker import Failure, Worker
 from seqloom.trainer.engine.trial.workload import Workload
-
-T = TypeVar("T")
 
 _GROWTH = 1.2  # of the gradient accumulation, from one size to the next
 _RETREAT = 0.7  # of the size, after running out of memory. Each time costs a new child process
@@ -46,7 +43,7 @@ class MicroBatchProbe:
                     size = larger
         return size
 
-    def _first_that_fits(self, method: Callable[[Measurer, Hardware], T]) -> tuple[int, T]:
+    def _first_that_fits[T](self, method: Callable[[Measurer, Hardware], T]) -> tuple[int, T]:
         sizes = self._likely_sizes()
         while True:
             try:
@@ -56,7 +53,7 @@ class MicroBatchProbe:
                 if not (failure.out_of_memory and sizes):
                     raise
 
-    def _call(self, method: Callable[[Measurer, Hardware], T], size: int) -> T:
+    def _call[T](self, method: Callable[[Measurer, Hardware], T], size: int) -> T:
         return self._worker.call(method, self._hardware.with_settings(micro_tokens=size), self._timeout)
 
     def _sizes_to_try(self, ranks: int) -> list[int]:

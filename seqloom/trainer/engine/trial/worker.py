@@ -16,7 +16,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
 import cloudpickle
@@ -27,8 +27,6 @@ from seqloom.trainer.engine.hardware import Hardware
 from seqloom.trainer.engine.ranks import Ranks, is_lost_contact
 from seqloom.trainer.engine.trial.measure import Measurer
 from seqloom.trainer.engine.trial.workload import Workload
-
-T = TypeVar("T")
 
 _POLL_SECONDS = 0.2
 _LONGEST_CAUSE = 200  # characters
@@ -55,7 +53,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._until_stopped = ExitStack()
 
-    def call(self, method: Callable[[Measurer, Hardware], T], hardware: Hardware, seconds: float) -> T:
+    def call[T](self, method: Callable[[Measurer, Hardware], T], hardware: Hardware, seconds: float) -> T:
         """This rank's result. If any rank's child fails or takes over `seconds`, all raise the same `Failure`."""
         deadline = time.monotonic() + seconds
         if self._process is None:
