@@ -44,7 +44,9 @@ def heatmaps(
     panels: Mapping[str, tuple[ArrayLike, Sequence[str], Sequence[str]]], rows: str, columns: str, largest: float = 1
 ) -> Figure:
     """Each panel has its values from 0 to `largest`, and the labels of its rows and of its columns."""
-    tallest, widest = np.max([np.shape(values) for values, *_ in panels.values()], axis=0).tolist()
+    shapes = [np.shape(values) for values, *_ in panels.values()]
+    tallest = max(shape[0] for shape in shapes)
+    widest = max(shape[1] for shape in shapes)
     figure, axes = _panels(len(panels), 2.2 + 0.26 * widest, 1.9 + 0.26 * tallest)
     for each, (title, (values, *sides)) in zip(axes, panels.items(), strict=True):
         each.imshow(np.asarray(values), cmap="Blues", vmin=0, vmax=largest)

@@ -73,8 +73,8 @@ def prepare_job(run: RunConfig, until: ExitStack) -> DryRun | RandomTokens:
         return DryRun.of(run.with_settings("data", cache=config.cache or scratch))[0]
     say("No data.train: timing random tokens, about 30 to a sentence")
     random = np.random.default_rng(0)
-    lengths = random.gamma(3, 10, (20_000, 1)) * random.normal(1, 0.12, (20_000, 2))
-    lengths = lengths.clip(2, config.max_length).astype(int)
+    drawn = random.gamma(3, 10, (20_000, 1)) * random.normal(1, 0.12, (20_000, 2))
+    lengths = drawn.clip(2, config.max_length).astype(int)
     tokens = random.integers(UNK + 1, config.vocab_size, int(lengths.sum()))
     tokens[np.cumsum(lengths) - 1] = EOS
     with StoreWriter(scratch, 1, "int32") as writer:
