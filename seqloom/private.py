@@ -1,6 +1,6 @@
 """Every use of another library's private names. tests/test_private.py fails when one moves, or is used elsewhere."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +59,17 @@ def layer_norm_gradients(grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, w
 def forget_accelerator(state_class: Any) -> None:
     """It would refuse other settings for the next run in this process."""
     state_class._reset_state()
+
+
+# sacreBLEU
+
+
+def sentence_statistics(metric: Any, translations: Sequence[str], references: Sequence[str]) -> list[list[int]]:
+    return metric._extract_corpus_statistics(translations, [references])
+
+
+def score_of_sums(metric: Any, statistics: list[int]) -> float:
+    return metric._compute_score_from_stats(statistics).score
 
 
 # W&B

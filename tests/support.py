@@ -180,6 +180,7 @@ def cut_back(out, copy, step):
     shutil.copytree(out, copy)
     for later in [saved for saved in saved_steps(copy) if saved > step]:
         shutil.rmtree(copy / f"checkpoints/step-{later:06d}")
+    shutil.rmtree(copy / "model")
     with (copy / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9')
     return copy

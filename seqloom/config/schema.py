@@ -58,7 +58,7 @@ class TrainConfig(Section):
     """The newest to keep, besides the best and the one before the cool-down."""
     best_by: str | None = None
     """What makes a model [the best](training.md#the-best-model): `loss`, or a score of the task. The default is its
-    first, such as `bleu`."""
+    first, such as `bleu`, but `chrf` for references of under four words."""
     patience: Count | None = None
     """Stop after this many validations in a row with no new best."""
     average: Count = 1
@@ -72,7 +72,7 @@ class TrainConfig(Section):
 
     @property
     def cooldown_start(self) -> int:
-        """The last update at the full rate, and so the last one that a longer run shares."""
+        """The last update before the cool-down, and so the last one that a longer run would share."""
         return self.steps - round(self.cooldown * self.steps)
 
     @model_validator(mode="before")

@@ -57,7 +57,7 @@ class Predictor[N: Network]:
     def settle(cls, config: RunConfig) -> RunConfig:
         """`config` as this task takes it. What it cannot do is refused."""
         choices = [*cls.scorer.names, "loss"]
-        if (best_by := config.train.best_by or choices[0]) not in choices:
+        if (best_by := config.train.best_by) and best_by not in choices:
             raise SeqloomError(f"train.best_by: {cls.task} has {', '.join(choices)}, not {best_by}")
         for stack in ("encoder", "decoder"):
             layers = getattr(config.model, key := f"{stack}_layers")
@@ -81,7 +81,7 @@ class Predictor[N: Network]:
         for reason, applies in refusals.items():
             if applies:
                 raise SeqloomError(f"task {cls.task}: {reason}")
-        return config.with_settings("train", best_by=best_by)
+        return config
 
     def predict(self, inputs: Iterable[Any], **options: float | str) -> list[Any]:
         """An answer for each input, in order. `options` are those of `SearchConfig`."""

@@ -21,7 +21,8 @@ _SAVED_PARAMETERS_PER_SECOND = 10**7
 def fit_to_budget(engine: Engine, start: Start, began: float, beat: Callable[[], None]) -> RunConfig:
     """`began` is the time at which the command did. The main rank's clock decides."""
     config, ranks = start.config, engine.ranks
-    train, budget = config.train, 60 * (config.train.minutes or 0)
+    train = config.train
+    budget = 60 * ((train.minutes or 0) - start.budget.spent)
     # Dropout that starts late is timed apart, in one stretch each, since a change drops the CUDA graphs.
     shares = [1, 0] if train.dropout_epochs else [1]
     seconds = min(_REHEARSAL_SHARE * budget, _MOST_REHEARSAL_SECONDS) / len(shares)
@@ -44,10 +45,14 @@ def fit_to_budget(engine: Engine, start: Start, began: float, beat: Callable[[],
     before_dropout = max(0, first_dropout_epoch(config) - epochs[0]) / pace if pace > 0 else inf
     closing_seconds = _EXIT_SECONDS + _WANDB_SECONDS * (asked_mode(config) != "disabled")
     closing_seconds += engine.parameters / _SAVED_PARAMETERS_PER_SECOND
-    left = budget - (monotonic() - began) - validation * (1 + (train.average > 1)) - closing_seconds
+    validations = 1 + (train.average > 1) + start.validates_origin
+    left = budget - (monotonic() - began) - validation * validations - closing_seconds
 
     early = min(left / plain, before_dropout)
     more = ranks.gather(int(early + (left - early * plain) / full))[0]
+    if start.has_results:  # an extension keeps the warm-up, and comes after the updates that are paid for
+        planned = max(start.step, train.steps) if start.budget.spent else start.step
+        return config.with_settings("train", steps=planned + max(1, more), minutes=None)
     if more < 1:
         raise SeqloomError(
             f"train.minutes: starting, one update and validating take {(budget - left + plain) / 60:.2f} minutes"

@@ -41,6 +41,7 @@ class Checkpoint:
     stale: int = 0  # validations since the best
     skipped: int = 0  # updates
     run_id: str | None = None
+    origin: dict[str, Any] | None = None  # the scores of `model.init`
 
     @classmethod
     def open(cls, folder: Path) -> Self:

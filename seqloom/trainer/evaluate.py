@@ -1,6 +1,6 @@
 """Validation: the loss and the task's scores on each set, shared among the ranks. Text is written greedily."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from statistics import fmean
 from time import monotonic
 from typing import Any
@@ -33,10 +33,29 @@ class Validation:
     def signatures(self) -> dict[str, str]:
         return {name: each.scorer.signature for name, each in self.sets.items() if each.scorer.signature}
 
+    @property
+    def best_by(self) -> str:
+        """The score that suits the references of the largest set."""
+        return max(self.sets.values(), key=lambda each: len(each.sources)).scorer.best_by
+
+    def description(self, best_by: str | None) -> str:
+        scorers = [each.scorer for each in self.sets.values()]
+        remarks = dict.fromkeys(remark for scorer in scorers for remark in scorer.remarks)
+        return "; ".join([f"The best model is chosen by {best_by}", *remarks])
+
+    def means(self, named: Mapping[str, float]) -> dict[str, float]:
+        """`valid/bleu` and its like, from `valid/NAME/bleu`. Each set weighs as much as it has pairs."""
+        prefix = f"valid/{next(iter(self.sets))}/"
+        keys = [key.removeprefix(prefix) for key in named if key.startswith(prefix)]
+        weights = [len(each.sources) for each in self.sets.values()]
+        if len(weights) == 1:
+            weights = [1]  # so that rounding leaves its scores as they are
+        return {f"valid/{key}": fmean([named[f"valid/{name}/{key}"] for name in self.sets], weights) for key in keys}
+
     def __call__(
         self, predictor: Predictor[Any], ranks: Ranks, beat: Callable[[], None]
     ) -> tuple[dict[str, float], list[Sample]]:
-        """The metrics, and a few answers. `valid/bleu` and its like are means over the sets."""
+        """The metrics, and a few answers."""
         predictor.model.eval()
         found, samples = {}, []
         for name, each in self.sets.items():
@@ -46,9 +65,8 @@ class Validation:
             count = max(2, _SAMPLES // len(self.sets))
             samples += [(name, *sample) for sample in shown[:: max(1, len(shown) // count)][:count]]
         predictor.model.train()
-        row = {f"valid/{key}": fmean(scores[key] for scores in found.values()) for key in next(iter(found.values()))}
         named = {f"valid/{name}/{key}": value for name, scores in found.items() for key, value in scores.items()}
-        return row | (named if list(found) != ["1"] else {}), samples
+        return self.means(named) | (named if list(found) != ["1"] else {}), samples
 
     def memory_probe(self) -> Callable[[Predictor[Any]], object]:
         """A function that validates the longest examples alone, which take the most memory."""

@@ -16,6 +16,9 @@ _FREE_ON_RESUME = (
     "hardware.*",
     "wandb.*",
     "*_every",
+    "train.steps",
+    "train.minutes",
+    "train.best_by",
     "train.keep_checkpoints",
     "train.patience",
     "train.average",
@@ -28,8 +31,7 @@ _FREE_ON_RESUME = (
 def check_resume(
     old: RunConfig, old_digests: Mapping[str, str], new: RunConfig, new_digests: Mapping[str, str]
 ) -> None:
-    free = _FREE_ON_RESUME + (("train.steps",) if new.train.steps > old.train.steps else ())
-    changes = [change for key, change in _changes(old, new).items() if not _matches(key, free)]
+    changes = [change for key, change in _changes(old, new).items() if not _matches(key, _FREE_ON_RESUME)]
     changes += [
         f"{key}: not the same content"
         for key in sorted(old_digests.keys() | new_digests.keys())
@@ -43,7 +45,7 @@ def check_resume(
 
 
 def is_same_experiment(old: RunConfig, new: RunConfig) -> bool:
-    return all(_matches(key, (*_FREE_ON_RESUME, "train.steps")) for key in _changes(old, new))
+    return all(_matches(key, _FREE_ON_RESUME) for key in _changes(old, new))
 
 
 def check_fork(old: RunConfig, new: RunConfig) -> None:

@@ -13,7 +13,6 @@ from seqloom.console import say
 from seqloom.data.loader import Update
 from seqloom.data.plan import Position
 from seqloom.errors import Interrupted
-from seqloom.inference.metrics import as_line
 from seqloom.model.network import Network
 from seqloom.tracking.dashboard import Dashboard, open_dashboard
 from seqloom.trainer.budget import fit_to_budget
@@ -25,10 +24,12 @@ from seqloom.trainer.health import Health, diverged
 from seqloom.trainer.meters import Meters
 from seqloom.trainer.progress import show_progress
 from seqloom.trainer.run_folder import RunFolder
+from seqloom.trainer.run_length import TimeBudget
 from seqloom.trainer.schedule import dropout_share
-from seqloom.trainer.selection import Selection, averaged
+from seqloom.trainer.selection import averaged
 from seqloom.trainer.signals import StopRequests, Watchdog
 from seqloom.trainer.start import Start, Starter
+from seqloom.trainer.summary import summary
 
 
 def run(config: RunConfig, began: float) -> None:
@@ -39,7 +40,7 @@ def run(config: RunConfig, began: float) -> None:
         step, selection = start.step, start.selection
         if not start.finished:
             step = Trainer(folder, ranks, hardware, start, until_done, began).train()
-        ranks.on_main(lambda: say(_summary(step, selection, folder)))
+        ranks.on_main(lambda: say(summary(step, selection, folder.published)))
 
 
 def _begin(folder: RunFolder, ranks: Ranks, until_done: ExitStack) -> tuple[Hardware, Start]:
@@ -65,7 +66,9 @@ class Trainer:
         self.engine = engine = Engine(ranks, start.config, hardware, start.build, until_done, weights)
         if start.config.train.minutes:
             engine.config = fit_to_budget(engine, start, began, self.watchdog.beat)
-            ranks.on_main(lambda: folder.record_plan(engine.config, hardware.portable_settings))
+            first_steps = start.budget.first_steps if start.has_results else engine.config.train.steps
+            budget = asdict(TimeBudget(start.config.train.minutes, first_steps))
+            ranks.on_main(lambda: folder.record_plan(engine.config, hardware.portable_settings, budget))
         if start.checkpoint:
             start.checkpoint.restore_optimizer(engine)
         self.config = engine.config
@@ -81,6 +84,8 @@ class Trainer:
             updates = self.engine.updates(self.start.data, self.start.position)
             with ExitStack() as reports, closing(updates):
                 self.ranks.on_main(partial(self._open_reports, reports))
+                if self.start.validates_origin:
+                    self._validate_origin()
                 last = self._loop(updates, stop)
                 self.writer.wait()
                 self.watchdog.stop()  # all is saved, and W&B's last upload has a limit of its own
@@ -107,8 +112,7 @@ class Trainer:
             if validate or step % train.log_every == 0:
                 row = self._row(step, update, outcome) | progress | meters.read(step)
                 row |= self._validate(step) if validate else {}
-                for report in self.reporters:
-                    report(row)
+                self._report(row)
                 meters.restart()
 
             # A routine save waits for a finite update, so that a diverged run replaces nothing good.
@@ -131,6 +135,16 @@ class Trainer:
         self.dashboard = until.enter_context(open_dashboard(resolved, self.start.run_id, facts))
         progress = until.enter_context(show_progress(self.start.step, self.config.train.steps))
         self.reporters = [self.folder.append_metrics, self.dashboard.log, progress]
+
+    def _report(self, row: dict[str, float]) -> None:
+        for report in self.reporters:
+            report(row)
+
+    def _validate_origin(self) -> None:
+        row = self._validate_model(0)
+        self.selection.origin = self.selection.best
+        self._report({"step": 0} | row)
+        self._save(0, self.start.position)
 
     def _row(self, step: int, update: Update, outcome: Outcome) -> dict[str, float]:
         return {
@@ -183,27 +197,19 @@ class Trainer:
         return {key.replace("valid", f"valid_{kind}", 1): value for key, value in scores.items()}
 
     def _save(self, step: int, position: Position) -> None:
-        folder, selection, last = self.folder, self.selection, self._is_last(step)
+        folder, last = self.folder, self._is_last(step)
+        selection = replace(self.selection)  # training goes on while the checkpoint is written
         state = {"step": step, **asdict(position), "best": selection.best, "stale": selection.stale}
-        state |= {"skipped": self.health.skipped, "run_id": self.start.run_id}
+        state |= {"skipped": self.health.skipped, "run_id": self.start.run_id, "origin": selection.origin}
         best, to_average = selection.best_step, selection.averaged_steps(step + (not last))
 
         def once_whole() -> None:
             folder.check_owner()
             if best in (None, step):
-                folder.publish(step)
-            folder.prune({best, *to_average}, self.config.train.cooldown_start)
-            paths = folder.checkpoint_path(step), folder.checkpoint_path(best) if best else None
+                folder.published.offer(folder.checkpoint_path(step), selection)
+            folder.prune({best, *to_average, self.config.train.cooldown_start or None})
+            paths = folder.checkpoint_path(step), None if best is None else folder.checkpoint_path(best)
             self.dashboard.saved(*paths, folder.model, last)
 
         self.writer.save(folder.checkpoint_path(step), state, self._best_weights, once_whole)
         self._best_weights = None
-
-
-def _summary(step: int, selection: Selection, folder: RunFolder) -> str:
-    early = f", when {selection.stale} validations in a row had found no better model" * selection.out_of_patience
-    best = selection.best or {}
-    kind = {"ema": "the moving average", "average": "the average of checkpoints"}.get(best.get("weights", ""), "it was")
-    name = str(selection.config.best_by).replace("loss", "nll")
-    origin = f", as {kind} at update {best['step']:,} ({as_line({name: best[f'valid/{name}']})})" if best else ""
-    return f"Trained for {step:,} updates{early}. The model is in {folder.model}{origin}"

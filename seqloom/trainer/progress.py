@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from seqloom.console import say
-from seqloom.inference.metrics import as_line
+from seqloom.inference.metrics import as_line, scores_by_set
 
 
 @contextmanager
@@ -25,8 +25,7 @@ def show_progress(first: int, steps: int) -> Iterator[Callable[[dict[str, float]
     )
     task = bar.add_task("", total=steps, completed=first)
 
-    def show(row: dict[str, float]) -> None:
-        step = int(row["step"])
+    def show_training(step: int, row: dict[str, float]) -> None:
         left = timedelta(seconds=round(row["speed/eta_s"]))
         status = (
             f"loss {row['train/loss']:.3f}  lr {row['train/lr']:.2e}  "
@@ -35,8 +34,12 @@ def show_progress(first: int, steps: int) -> Iterator[Callable[[dict[str, float]
         bar.update(task, completed=step, description=status)
         if bar.disable:
             say(f"step {step}/{steps}  {status}")
-        for name in (key.removesuffix("/nll") for key in row if key.endswith("/nll")):
-            scores = {key.rpartition("/")[2]: value for key, value in row.items() if key.rpartition("/")[0] == name}
+
+    def show(row: dict[str, float]) -> None:
+        step = int(row["step"])
+        if step:  # a fine-tuning begins with a row of validation alone
+            show_training(step, row)
+        for name, scores in scores_by_set(row).items():
             say(f"step {step}/{steps}  {name} {as_line(scores)}")
 
     with bar:

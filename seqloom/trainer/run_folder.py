@@ -1,6 +1,5 @@
 """The `out` folder: who may write to it, what it records, and which checkpoints it keeps."""
 
-import filecmp
 import json
 import re
 import shutil
@@ -16,9 +15,10 @@ from uuid import uuid4
 from seqloom.config import HardwareConfig, RunConfig, dump_config
 from seqloom.console import say
 from seqloom.errors import NewerFormat, SeqloomError
-from seqloom.files import atomically, discard, lock, move_folder, read_json, sweep_partials, write_json, write_text
-from seqloom.inference.folder import FILES, WEIGHTS
-from seqloom.trainer.checkpoint import BEST_WEIGHTS, Checkpoint
+from seqloom.files import discard, lock, move_folder, read_json, sweep_partials, write_json, write_text
+from seqloom.trainer.checkpoint import Checkpoint
+from seqloom.trainer.published import PublishedModel
+from seqloom.trainer.selection import Selection
 
 
 class RunFolder:
@@ -29,6 +29,7 @@ class RunFolder:
         self.checkpoints, self.model = self.out / "checkpoints", self.out / "model"
         self.metrics, self.resolved = self.out / "metrics.jsonl", self.out / "config.yaml"
         self._record, self._owner = self.out / "run.json", uuid4().hex
+        self.published = PublishedModel(self.model)
 
     def lock(self, until: ExitStack) -> None:
         self._refuse_others_files()
@@ -57,10 +58,10 @@ class RunFolder:
         write_json(self._record, facts | {"owner": self._owner, "config": resolved.as_dict()})
         write_text(self.resolved, dump_config(resolved))
 
-    def record_plan(self, config: RunConfig, hardware: HardwareConfig) -> None:
+    def record_plan(self, config: RunConfig, hardware: HardwareConfig, budget: dict[str, Any]) -> None:
         """`config` has the steps that a time budget came to."""
         self.check_owner()
-        facts = read_json(self._record)
+        facts = read_json(self._record) | budget
         self.record(config, hardware, **{name: facts[name] for name in facts if name != "config"})
         say(f"train.minutes comes to {config.train.steps:,} updates, with a warm-up of {config.train.warmup:,}")
 
@@ -76,15 +77,13 @@ class RunFolder:
         return found
 
     def newest_checkpoint(self) -> Checkpoint | None:
-        """The newest whole checkpoint that lies on this run's rate schedule."""
+        """The newest that is whole."""
         damaged = []
         for folder in reversed(self._saved().values()):
             try:
                 checkpoint = Checkpoint.open(folder)
-                then = checkpoint.config.train
-                if then.steps == self.config.train.steps or checkpoint.step <= then.cooldown_start:
-                    checkpoint.verify()
-                    return checkpoint
+                checkpoint.verify()
+                return checkpoint
             except NewerFormat:
                 raise
             except SeqloomError as damage:
@@ -92,21 +91,25 @@ class RunFolder:
                 damaged.append(folder)
         if damaged:
             raise SeqloomError(f"{self.checkpoints} has no whole checkpoint to resume from")
-        if self.model.exists() and not self._saved():
-            raise SeqloomError(f"{self.out} has a model but no checkpoint to resume from: set another `out`")
+        if self.model.exists():
+            raise SeqloomError(
+                f"{self.out} has a model but no checkpoint to resume from. "
+                f"Set another `out`; with model.init={self.model}, the new run goes on from that model"
+            )
         return None
 
-    def rewind(self, step: int) -> None:
-        """Make `step` the run's last. Later checkpoints are set aside with their metrics, not deleted."""
+    def rewind(self, last: Checkpoint | None, selection: Selection) -> None:
+        """Make that checkpoint the run's last. Later ones are damaged, and are set aside with their metrics."""
+        step = last.step if last else -1
         for folder in (self.out, self.checkpoints, self.model):
             sweep_partials(folder)
         self.metrics.touch()
+        rows = filter(None, map(_parsed, self.metrics.read_bytes().splitlines()))
+        self.published.recover_scores(self._saved().values(), selection.best_logged(rows))
         if later := [folder for saved, folder in self._saved().items() if saved > step]:
             aside = self.out / "earlier" / f"{datetime.now():%Y%m%d-%H%M%S-%f}"
             aside.mkdir(parents=True)
             shutil.copy(self.metrics, aside)
-            if len(later) == len(self._saved()) and self.model.exists():
-                later.insert(0, self.model)
             for folder in later:
                 move_folder(folder, aside / folder.name)
             say(f"Moved the checkpoints after update {step} to {aside}")
@@ -120,22 +123,8 @@ class RunFolder:
     def checkpoint_path(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}"
 
-    def publish(self, step: int) -> None:
-        """Copy a checkpoint's model to `model/`. Only the weights change within a run, so that can always be loaded."""
-        folder = self.checkpoint_path(step)
-        sources = {name: folder / name for name in FILES if (folder / name).exists()}
-        if (folder / BEST_WEIGHTS).exists():
-            sources[WEIGHTS] = folder / BEST_WEIGHTS
-        for name, source in sources.items():
-            if not ((path := self.model / name).exists() and filecmp.cmp(source, path, shallow=False)):
-                with atomically(path) as scratch:
-                    shutil.copyfile(source, scratch)
-
-    def prune(self, kept: set[int | None], before_cooldown: int) -> None:
-        """Keep these and the newest, and all that a longer run would go on from."""
-        kept = kept | {before_cooldown}
-        with suppress(SeqloomError):
-            kept.add((Checkpoint.open(self.checkpoint_path(before_cooldown)).best or {}).get("step"))
+    def prune(self, kept: set[int | None]) -> None:
+        """Keep these and the newest."""
         for older, folder in list(self._saved().items())[: -self.config.train.keep_checkpoints]:
             if older not in kept:
                 discard(folder)
@@ -167,7 +156,14 @@ class RunFolder:
         return dict(sorted((int(folder.name.removeprefix("step-")), folder) for folder in folders))
 
 
-def _step_of(row: bytes) -> int | None:
+def _parsed(row: bytes) -> dict[str, Any] | None:
+    """None for whatever else an editor or a kill has left in the metrics."""
     with suppress(ValueError, KeyError, TypeError):
-        return int(json.loads(row)["step"])
+        fields = json.loads(row)
+        return fields | {"step": int(fields["step"])}
     return None
+
+
+def _step_of(row: bytes) -> int | None:
+    fields = _parsed(row)
+    return fields["step"] if fields else None

@@ -1,6 +1,6 @@
 """Which weights are the best so far, and when to stop looking for better. All ranks come to the same answer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +10,17 @@ from seqloom.config import TrainConfig
 from seqloom.inference.folder import read_weight
 from seqloom.trainer.checkpoint import Checkpoint
 
+Scores = dict[str, Any]  # of one validation: its `step`, its kind of `weights`, and its `valid/` metrics
+
+_METRIC_PREFIXES = {"model": "valid/", "ema": "valid_ema/", "average": "valid_average/"}
+
 
 @dataclass
 class Selection:
     config: TrainConfig
-    best: dict[str, Any] | None = None  # its `step`, its kind of `weights`, and its scores
+    best: Scores | None = None
     stale: int = 0  # validations since
+    origin: Scores | None = None  # of a fine-tuned model, before the first update
 
     @property
     def best_step(self) -> int | None:
@@ -27,7 +32,7 @@ class Selection:
 
     def consider(self, step: int, weights: str, scores: dict[str, float]) -> bool:
         """Whether these are now the best."""
-        better = not self.best or self._merit(scores) > self._merit(self.best)
+        better = not self.best or self.merit(scores) > self.merit(self.best)
         if better:
             self.best = {"step": step, "weights": weights, **scores}
         return better
@@ -37,8 +42,19 @@ class Selection:
         every = self.config.save_every
         return list(range(every, step, every))[::-1][: self.config.average - 1]
 
-    def _merit(self, scores: dict[str, float]) -> tuple[float, float]:
+    def merit(self, scores: Scores) -> tuple[float, float]:
+        """Higher is better. The loss breaks ties, and decides alone under `best_by=loss`."""
         return scores.get(f"valid/{self.config.best_by}", 0), -scores["valid/nll"]
+
+    def best_logged(self, rows: Iterable[dict[str, Any]]) -> Scores | None:
+        """The best validation in these rows of metrics."""
+        found = []
+        for row in rows:
+            for weights, prefix in _METRIC_PREFIXES.items():
+                scores = {key.replace(prefix, "valid/", 1): row[key] for key in row if key.startswith(prefix)}
+                if scores.get("valid/nll") is not None:
+                    found.append({"step": row["step"], "weights": weights, **scores})
+        return max(found, key=self.merit, default=None)
 
 
 def averaged(weights: dict[str, Tensor], checkpoints: Sequence[Checkpoint]) -> dict[str, Tensor]:

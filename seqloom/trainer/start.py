@@ -1,7 +1,7 @@
 """Everything before the first update: checks the input, prepares the data, and finds where to go on from."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
@@ -34,7 +34,7 @@ from seqloom.trainer.evaluate import Validation
 from seqloom.trainer.identity import check_fork, check_resume, is_same_experiment
 from seqloom.trainer.origin import Origin
 from seqloom.trainer.run_folder import RunFolder
-from seqloom.trainer.schedule import with_steps
+from seqloom.trainer.run_length import TimeBudget
 from seqloom.trainer.selection import Selection
 
 
@@ -56,11 +56,18 @@ class Start:
     selection: Selection
     skipped: int
     trials: dict[str, Any]  # the reports of the run's start-up trials so far, by key
+    has_results: bool  # an earlier start has left some
+    budget: TimeBudget
 
     @property
     def finished(self) -> bool:
         train = self.config.train
-        return (self.step == train.steps and not train.minutes) or self.selection.out_of_patience
+        return (self.step >= train.steps and not train.minutes) or self.selection.out_of_patience
+
+    @property
+    def validates_origin(self) -> bool:
+        """A fine-tuned model has to beat the one that it starts from."""
+        return self.config.model.init is not None and self.checkpoint is None
 
     @property
     def build(self) -> Build:
@@ -117,7 +124,9 @@ class Starter:
         prepared = prepare(corpora, config.data, config.cache, stored.vocabulary if stored else None)
         seen = prepared.data.seen(Position()) | (stored.seen if stored else Lengths())
         validation = Validation(corpora.valid, prepared.vocabulary, config)
+        config = folder.config = config.with_settings("train", best_by=config.train.best_by or validation.best_by)
         _describe(corpora, prepared)
+        say(validation.description(config.train.best_by))
 
         step, position = _position(checkpoint, digests)
         run_id = record["id"] if record else _new_id(config, checkpoint, corpora)
@@ -133,9 +142,11 @@ class Starter:
             checkpoint=checkpoint,
             step=step,
             position=position,
-            selection=Selection(config.train, own.best, own.stale) if own else Selection(config.train),
+            selection=_selection(config, own, validation),
             skipped=own.skipped if own else 0,
             trials=(record or {}).get("trials", {}),
+            has_results=record is not None,
+            budget=TimeBudget.of(record),
         )
         self._check_freeze(start)
         self._own_checkpoint = own
@@ -144,17 +155,22 @@ class Starter:
     def commit(self, start: Start, hardware: Hardware) -> Selection:
         """Records this start in the folder, and makes its checkpoint the last. Returns the best model so far."""
         folder, record = self.folder, self.folder.recorded()
+        config = start.config
+        if record:
+            # Further minutes count once they are turned into updates, and an earlier, shorter command changes nothing.
+            steps = record["config"]["train"]["steps"] if start.step > config.train.steps else config.train.steps
+            config = config.with_settings("train", steps=steps, minutes=None)
         folder.record(
-            start.config,
+            config,
             hardware.portable_settings,
             id=start.run_id,
             digests=start.digests,
-            minutes=record.get("minutes") if record else start.config.train.minutes,
             bf16=hardware.bf16,
             trials=start.trials,
+            **asdict(start.budget),
         )
-        folder.rewind(start.step)
-        return _restore_best(folder, self._own_checkpoint)
+        folder.rewind(self._own_checkpoint, start.selection)
+        return _restore_best(folder, self._own_checkpoint, start.selection)
 
     @cached_property
     def _fork(self) -> Checkpoint | None:
@@ -193,19 +209,25 @@ class Starter:
                 raise SeqloomError("train.freeze: new tokens cannot be learned with frozen embeddings")
 
 
-def _restore_best(folder: RunFolder, own: Checkpoint | None) -> Selection:
-    """`model/` may be behind the checkpoint after a kill, or ahead of it after going back."""
-    train = folder.config.train
+def _selection(config: RunConfig, own: Checkpoint | None, validation: Validation) -> Selection:
     if own is None:
-        return Selection(train)
-    selection = Selection(train, own.best, own.stale)
-    best = selection.best_step or own.step
+        return Selection(config.train)
+    # Format 2 has checkpoints whose means give each validation set the same weight.
+    best = own.best and own.best | validation.means(own.best)
+    return Selection(config.train, best, own.stale, own.origin)
+
+
+def _restore_best(folder: RunFolder, own: Checkpoint | None, selection: Selection) -> Selection:
+    """`model/` may be behind the checkpoint after a kill, or deleted."""
+    if own is None:
+        return selection
+    best = own.step if selection.best_step is None else selection.best_step
     if best == own.step or folder.whole_checkpoints([best]):
-        folder.publish(best)
-    elif not folder.model.exists():
+        folder.published.offer(folder.checkpoint_path(best), selection)
+    elif not folder.published.exists:
         say("The best model so far is gone, so the run looks for one afresh")
-        folder.publish(own.step)
-        return Selection(train)
+        selection = replace(selection, best=None, stale=0)
+        folder.published.offer(own.folder, selection)
     return selection
 
 
@@ -213,14 +235,7 @@ def _as_before(config: RunConfig, record: dict[str, Any] | None, earlier: RunCon
     """`auto` and a time budget keep the meaning that they had for the run being resumed or forked."""
     if config.data.max_ratio == "auto":
         config = config.with_settings("data", max_ratio=earlier.data.ratio_limit)
-    if record and config.train.minutes:
-        if config.train.minutes != record.get("minutes"):
-            raise SeqloomError(
-                f"{config.out} holds a run of {earlier.train.steps:,} updates, which another train.minutes cannot "
-                "change: raise train.steps to extend it, or set another `out`"
-            )
-        config = with_steps(config, earlier.train.steps)
-    return config
+    return TimeBudget.of(record).resumed(config, earlier.train.steps) if record else config
 
 
 def _checked(origin: Checkpoint | None, config: RunConfig, corpora: Survey) -> Checkpoint | None:
