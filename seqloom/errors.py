@@ -1,13 +1,33 @@
+import signal
+
+
 class SeqloomError(Exception):
     """A mistake that the user can mend. The command line shows the message and no traceback."""
 
     exit_status = 1
 
 
-class LostContact(SeqloomError):
-    """Another rank died or hung. Starting again may well succeed."""
+class TemporaryFailure(SeqloomError):
+    """Starting again may well succeed."""
 
     exit_status = 75  # EX_TEMPFAIL
+
+
+class LostContact(TemporaryFailure):
+    """Another rank died or hung."""
+
+
+def service_error(message: str, cause: BaseException) -> SeqloomError:
+    """For a call to a web service. It is temporary if the service was busy or out of reach."""
+    error: BaseException | None = cause
+    while error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status:
+            return (TemporaryFailure if status == 429 or status >= 500 else SeqloomError)(message)
+        if isinstance(error, TimeoutError | ConnectionError):
+            return TemporaryFailure(message)
+        error = error.__cause__ or error.__context__
+    return SeqloomError(message)
 
 
 class NewerFormat(SeqloomError):
@@ -20,3 +40,8 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.signal_number = signal_number
+
+    @property
+    def is_deliberate(self) -> bool:
+        """Ctrl-C and W&B's Stop button send SIGINT. A scheduler sends other signals."""
+        return self.signal_number == signal.SIGINT

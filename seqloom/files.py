@@ -63,7 +63,9 @@ def lock(file: IO[Any], wait: bool = False) -> bool:
     except BlockingIOError:
         return False
     except OSError as error:
-        raise SeqloomError(f"cannot lock {file.name} ({error.strerror}): use a file system that has flock") from None
+        # Some Lustre and NFS mounts have no locks. A run folder also records its owner, which serves there.
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise SeqloomError(f"cannot lock {file.name}: {error.strerror}") from None
     return True
 
 

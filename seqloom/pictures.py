@@ -16,6 +16,7 @@ from seqloom.console import say
 Curve = tuple[Sequence[float], Sequence[float]]
 
 _FONT = "DejaVu Sans"  # matplotlib's own
+_MOST_LABELS = 60  # on an axis. Drawing takes time and memory in proportion to their square
 
 
 def curves(panels: Mapping[str, Mapping[str, Curve]]) -> Figure:
@@ -47,12 +48,14 @@ def heatmaps(
     shapes = [np.shape(values) for values, *_ in panels.values()]
     tallest = max(shape[0] for shape in shapes)
     widest = max(shape[1] for shape in shapes)
-    figure, axes = _panels(len(panels), 2.2 + 0.26 * widest, 1.9 + 0.26 * tallest)
+    is_large = max(tallest, widest) > _MOST_LABELS
+    figure, axes = _panels(len(panels), 2.2 + 0.26 * min(widest, _MOST_LABELS), 1.9 + 0.26 * min(tallest, _MOST_LABELS))
     for each, (title, (values, *sides)) in zip(axes, panels.items(), strict=True):
-        each.imshow(np.asarray(values), cmap="Blues", vmin=0, vmax=largest)
+        each.imshow(np.asarray(values), cmap="Blues", vmin=0, vmax=largest, aspect="auto" if is_large else "equal")
         for axis, labels, angle in zip((each.yaxis, each.xaxis), sides, (0, 90), strict=True):
-            texts, fonts = _drawable(labels)
-            axis.set_ticks(range(len(texts)), texts, rotation=angle, fontfamily=fonts, parse_math=False)
+            every = max(1, ceil(len(labels) / _MOST_LABELS))
+            texts, fonts = _drawable(labels[::every])
+            axis.set_ticks(range(0, len(labels), every), texts, rotation=angle, fontfamily=fonts, parse_math=False)
         each.set(title=title, ylabel=rows, xlabel=columns)
     return figure
 

@@ -1,8 +1,11 @@
 """Calls to SLURM's commands."""
 
 import subprocess
+import time
 
-from seqloom.errors import SeqloomError
+from seqloom.errors import SeqloomError, TemporaryFailure
+
+_RETRY_SECONDS = 1, 2, 4, 8, 15, 30, 30
 
 
 def slurm(*command: str) -> str:
@@ -10,3 +13,15 @@ def slurm(*command: str) -> str:
     if result.returncode:
         raise SeqloomError(f"{command[0]} failed: {result.stderr.strip()}")
     return result.stdout.strip()
+
+
+def slurm_with_retries(*command: str) -> str:
+    """For a command that may safely run twice. A busy controller often times out."""
+    waits = iter(_RETRY_SECONDS)
+    while True:
+        try:
+            return slurm(*command)
+        except SeqloomError as error:
+            if (seconds := next(waits, None)) is None:
+                raise TemporaryFailure(str(error)) from None
+            time.sleep(seconds)

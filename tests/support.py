@@ -70,7 +70,7 @@ def write_corpus(stem, pairs):
 def prepared(folder, data, *overrides):
     """`data` holds the keys of that section."""
     config = load_config({"preset": "tiny", "out": folder, "data": data}, overrides)
-    return prepare(survey(config.data, config.cache), config.data, config.cache)
+    return prepare(survey(config.data, config.cache).holding_out(), config.data, config.cache)
 
 
 def report_on(config):

@@ -107,6 +107,23 @@ def test_sides_that_do_not_belong_together_are_named(tmp_path, pairs):
     assert "line 1025, where source line n matches target line n+2" in from_1025
 
 
+def test_distant_shifts_and_sorted_sides_are_refused_and_summaries_are_not(tmp_path, pairs):
+    def refusal(sources, targets):
+        config = load_config({"data": {"train": corpus_of(tmp_path, list(zip(sources, targets, strict=False)))}})
+        surveyed = survey.survey(config.data, tmp_path)
+        return surveyed.found[0].alignment.badly_shifted or " ".join(surveyed.warnings)
+
+    random = Random(0)
+    words = [[random.randrange(5000) for _ in range(random.randint(4, 40))] for _ in range(2000)]
+    a, b = ([" ".join(f"{letter}{word}" for word in line) for line in words] for letter in "ab")
+    assert refusal(a, b) == ""
+    assert "matches target line n-50" in refusal(a, b[50:])
+    assert "matches target line n+700" in refusal(a[700:], b)
+    assert refusal(a, [" ".join(random.choices(line.split(), k=random.randint(4, 9))) for line in a]) == ""
+    with pytest.raises(SeqloomError, match=r"look unrelated.*Mend the files"):
+        train(tmp_path / "run", *files("train", *write_corpus(tmp_path / "a", list(zip(a, sorted(b), strict=True)))))
+
+
 def test_training_refuses_shifted_sides_unless_told(tmp_path, pairs):
     shifted = [(pairs[line][0], pairs[line + 1][1]) for line in range(600)]
     settings = *files("train", *write_corpus(tmp_path / "shifted", shifted)), "train.steps=1"

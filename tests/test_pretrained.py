@@ -28,6 +28,7 @@ import seqloom
 from seqloom import SeqloomError
 from seqloom.batch import UNK, Batch, Packed
 from seqloom.config import SearchConfig, dump_config, load_config
+from seqloom.model.positions import sinusoids
 from seqloom.model.search import search
 
 KINDS = {
@@ -123,6 +124,25 @@ def test_another_position_table_is_refused(stock, tmp_path):
     save_file(load_file(path) | {"model.encoder.embed_positions.weight": torch.ones(512, 32)}, path)
     with pytest.raises(SeqloomError, match="embed_positions"):
         seqloom.load(path.parent)
+
+
+@pytest.mark.parametrize("form", ["a stale head", "only a head", "bf16 positions"])
+def test_older_marian_files_load_as_they_were_trained(stock, sides, tmp_path, form):
+    folder = shutil.copytree(stock["marian"], tmp_path / "copy")
+    state = load_file(folder / "model.safetensors")
+    if form == "a stale head":
+        state["lm_head.weight"] = torch.randn_like(state["model.shared.weight"])
+    elif form == "only a head":
+        state["lm_head.weight"] = state.pop("model.shared.weight")
+    else:
+        state["model.encoder.embed_positions.weight"] = sinusoids(torch.arange(512), 32).bfloat16()
+    save_file(state, folder / "model.safetensors")
+    assert seqloom.load(folder).score(*sides) == seqloom.load(stock["marian"]).score(*sides)
+
+
+def test_a_fine_tuned_model_writes_as_long_a_text_as_it_takes(stock, corpus, tmp_path):
+    out = train(tmp_path, *corpus, f"model.init={stock['t5-gated']}", "train.steps=1")
+    assert seqloom.load(out).longest_target == seqloom.load(out).seen.longest_source == 512
 
 
 def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):

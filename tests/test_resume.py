@@ -1,5 +1,6 @@
 """A run is never lost, and never silently becomes another experiment."""
 
+import errno
 import json
 import os
 import pty
@@ -105,6 +106,14 @@ def test_a_second_process_on_the_same_folder_is_refused(tmp_path, corpus):
             process.kill()
 
 
+def test_a_mount_without_locks_holds_a_run(finished, settings, tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    assert_same_run(train(tmp_path, *settings), finished)
+
+
 def test_a_failed_save_leaves_the_last_checkpoint(out, finished, settings):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -153,7 +162,7 @@ def test_a_different_experiment_is_refused_and_left_untouched(out, settings, pai
     with pytest.raises(SeqloomError) as refusal:
         train(out, *settings, *other_text, "train.lr=0.1", "model.d_ff=64", "train.steps=7", "train.log_every=2")
     named = re.findall(r"^  ([\w.]+):", str(refusal.value), re.MULTILINE)
-    assert sorted(named) == ["data.train", "model.d_ff", "train.lr", "train.steps"]
+    assert sorted(named) == ["data.train", "model.d_ff", "train.lr"]
     assert snapshot(out) == before
 
 
@@ -203,7 +212,7 @@ def test_a_run_with_its_checkpoints_on_another_disk_extends(tmp_path, settings):
     out = train(tmp_path, *settings, "train.cooldown=0.4")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as disk:
         (out / "checkpoints").symlink_to(shutil.move(out / "checkpoints", disk))
-        last = (out / "checkpoints/step-000008/model.safetensors").read_bytes()
+        (out / "checkpoints/step-000008/model.safetensors").write_bytes(last := b"damaged")
         assert metrics(train(out, *settings, "train.cooldown=0.4", "train.steps=12"))[-1]["step"] == 12
         assert next(out.glob("earlier/*/step-000008/model.safetensors")).read_bytes() == last
 
@@ -242,15 +251,20 @@ def test_raising_the_steps_extends_a_run(out, settings, tmp_path):
     assert_same_run(train(out, *longer), train(tmp_path / "unbroken", *longer))
 
 
-def test_a_cooled_run_extends_from_before_its_cool_down_and_loses_nothing(tmp_path, settings):
+def test_a_cooled_run_extends_from_its_last_update_and_still_takes_its_old_command(tmp_path, settings):
     cooled = *settings, "train.cooldown=0.4", "train.keep_checkpoints=1"
     out = train(tmp_path / "run", *cooled)
     assert saved_steps(out) == [5, 8]
-    model, rows = (out / "model/model.safetensors").read_bytes(), metrics(out)
-    assert_same_run(train(out, *cooled, "train.steps=20"), train(tmp_path / "unbroken", *cooled, "train.steps=20"))
-    [aside] = (out / "earlier").iterdir()
-    assert (aside / "step-000008/model.safetensors").read_bytes() == model
-    assert metrics(aside) == rows
+    before_cooldown = f"train.from={shutil.copytree(out / 'checkpoints/step-000005', tmp_path / 'kept')}"
+    rows = metrics(out)
+    assert metrics(train(out, *cooled, "train.steps=20"))[:8] == rows
+    unbroken = train(tmp_path / "unbroken", *cooled, "train.steps=20")
+    assert [row["train/lr"] for row in metrics(out)[8:]] == [row["train/lr"] for row in metrics(unbroken)[8:]]
+    assert curve(train(tmp_path / "fork", *cooled, "train.steps=20", before_cooldown)) == curve(unbroken)[5:]
+
+    extended = shutil.copytree(out, tmp_path / "extended")
+    assert_same_run(train(out, *cooled), extended)
+    assert (out / "config.yaml").read_text().count("steps: 20") == 1
 
 
 def test_a_fork_keeps_the_optimizer_and_the_data_position(finished, settings, tmp_path):

@@ -2,10 +2,13 @@
 
 import json
 import shutil
+import tracemalloc
+from itertools import pairwise
 
 import pytest
 import torch
 import yaml
+from sacrebleu.metrics import BLEU, CHRF
 from safetensors.torch import load_file
 from support import (
     EXACT,
@@ -25,6 +28,7 @@ from support import (
 import seqloom
 from seqloom import SeqloomError
 from seqloom.config import load_config
+from seqloom.inference.metrics import Bleu
 
 
 def saved(out, step, name="model"):
@@ -61,7 +65,6 @@ def test_patience_stops_the_run_and_the_best_model_is_kept_across_a_resume(tmp_p
 
     assert_same_run(train(shutil.copytree(out, tmp_path / "again"), *overfitting, "train.patience=3"), out)
     two = cut_back(out, tmp_path / "two", last - 5)
-    shutil.rmtree(two / "model")
     assert cli("train", *train_arguments(two, *overfitting, "train.patience=3"), command=torchrun(2)).returncode == 0
     assert metrics(two)[-1]["step"] == last
     same(weights(two), weights(out))
@@ -79,6 +82,69 @@ def test_the_best_is_chosen_by_the_named_score(tmp_path, overfitting, metric):
         (row for row in metrics(out) if "valid/nll" in row), key=lambda row: (row[f"valid/{metric}"], -row["valid/nll"])
     )
     same(weights(out), saved(out, top["step"]))
+
+
+@pytest.mark.parametrize("loss", ["deleted", "damaged", "deleted in format 2"])
+def test_the_model_outlives_its_checkpoint(tmp_path, corpus, loss):
+    settings = [*corpus, "train.eval_every=2", "train.save_every=2", "train.best_by=loss"]
+    out = train(tmp_path, *settings, "train.steps=6")
+    finished = weights(out)
+    if loss == "damaged":
+        (out / "checkpoints/step-000006/model.safetensors").write_text("oops")
+    else:
+        shutil.rmtree(out / "checkpoints/step-000006")
+    if "format 2" in loss:
+        (out / "model/scores.json").unlink()
+    assert metrics(train(out, *settings, "train.steps=5"))[-1]["step"] == 5
+    same(weights(out), finished)
+    same(weights(train(out, *settings, "train.steps=8")), saved(out, 8))
+
+
+def test_a_fine_tuning_must_beat_its_origin(trained, corpus, tmp_path, capsys):
+    settings = [*corpus, f"model.init={trained}", "train.lr=0.5", "train.warmup=1", "train.steps=3"]
+    out = train(tmp_path / "run", *settings)
+    first, *_, last = metrics(out)
+    assert first["step"] == 0 and first["valid/bleu"] > last["valid/bleu"]
+    same(weights(out), weights(trained))
+    said = capsys.readouterr().err
+    assert f"BLEU {first['valid/bleu']:.2f}" in said.partition("valid before:")[2].partition("valid after:")[0]
+    assert "No update validated better" in said
+    assert_same_run(train(cut_back(out, tmp_path / "cut", 0), *settings), out)
+
+
+def test_short_targets_are_judged_by_chrf(tmp_path, pairs, capsys):
+    words = [(source, f"n{len(source)}") for source, _ in pairs[:100]]
+    out = train(tmp_path / "run", *files("train", *write_corpus(tmp_path / "words", words)), "train.steps=1")
+    assert load_config(out / "config.yaml").train.best_by == "chrf"
+    assert "chosen by chrf; BLEU's tokenizer is 13a; most references are too short" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["แมวนอนอยู่บนเสื่อ", "ແມວນອນຢູ່ເທິງເສື່ອ", "ឆ្មាដេកលើកន្ទេល", "ကြောင်အိပ်နေသည်"])
+def test_a_perfect_translation_without_spaces_scores_100(line):
+    scorer = Bleu([line])
+    assert scorer.bleu([line]) == pytest.approx(100) and 0 < scorer.bleu([line[:-3]]) < 100
+    assert "tok:char" in scorer.signature and scorer.best_by == "bleu"
+
+
+def test_scores_equal_sacrebleus_and_hold_few_references_at_once(pairs):
+    references = [f"{source} and {other}" for (source, _), (other, _) in pairwise(pairs)]
+    answers = [each.replace("e", "a", 1) for each in references]
+    expected = {"bleu": BLEU().corpus_score(answers, [references]), "chrf": CHRF().corpus_score(answers, [references])}
+    tracemalloc.start()
+    found = Bleu(references).of_answers(answers)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == {name: score.score for name, score in expected.items()}
+    assert peak < 6000 * len(references)
+
+
+def test_a_validation_set_weighs_as_much_as_it_has_pairs(tmp_path, corpus, pairs):
+    sets = {"one": pairs[700:701], "nine": pairs[701:710]}
+    valid = [
+        each for name, text in sets.items() for each in files(f"valid.{name}", *write_corpus(tmp_path / name, text))
+    ]
+    [row] = metrics(train(tmp_path / "run", *corpus[:2], *valid, "train.steps=1"))
+    assert row["valid/nll"] == pytest.approx(0.1 * row["valid/one/nll"] + 0.9 * row["valid/nine/nll"])
 
 
 NOISY = ["train.lr=1", "train.warmup=1", "train.best_by=loss", "train.steps=6"]  # an average beats the last weights
@@ -128,8 +194,12 @@ def test_a_time_budget_is_fixed_once_and_gives_the_run_of_its_steps(tmp_path, co
         train(cut_back(out, tmp_path / "resumed", saved_steps(out)[0]), *settings, "train.minutes=0.08"), out
     )
     assert_same_run(seqloom.train(out / "config.yaml", f"out={tmp_path / 'counted'}"), out)
-    with pytest.raises(SeqloomError, match=r"raise train\.steps to extend it"):
-        train(out, *settings, "train.minutes=1")
+    rows = metrics(out)
+    longer = metrics(train(out, *settings, "train.minutes=0.14"))
+    assert longer[:steps] == rows and len(longer) > steps
+    for minutes in (0.14, 0.08):
+        assert metrics(train(out, *settings, f"train.minutes={minutes}")) == longer
+    assert len(metrics(train(out, *settings, f"train.steps={len(longer) + 2}"))) == len(longer) + 2
     with pytest.raises(SeqloomError, match=r"train\.minutes: starting, one update and validating take"):
         train(tmp_path / "hurried", *settings, "train.minutes=0.001")
 

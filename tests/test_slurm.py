@@ -171,6 +171,63 @@ def test_faults_requeue_a_bounded_number_of_times(cluster, submit, corpus, tmp_p
     assert "no progress for" in log_of(tmp_path) and "giving up after 4 faults" in log_of(tmp_path)
 
 
+@pytest.mark.slow
+def test_an_array_task_requeues_itself_alone_though_squeue_times_out_once(cluster, submit, corpus, tmp_path):
+    """The last task of an array has the array's own job id."""
+    failed = tmp_path / "failed"
+    fails_once = f"[ -e {failed} ] || {{ touch {failed}; echo Socket timed out >&2; exit 1; }}"
+    (squeue := tmp_path / "squeue").write_text(f'#!/bin/sh\n{fails_once}\nexec {shutil.which("squeue")} "$@"')
+    squeue.chmod(0o755)
+    setup = f"--setup=PATH={tmp_path}:$PATH", "--setup=[ $SLURM_ARRAY_TASK_ID = 1 ] || exec sleep 600"
+    arguments = train_arguments(out := tmp_path / "run", *corpus, *ENDLESS)
+    job = submit(*arguments, *setup, "--sbatch=--array=0-1", "--sbatch=--nodes=1")
+    wait_for_progress(out)
+    cluster.run("scancel", "--signal=USR1", f"{job}_1")
+    assert cluster.wait(f"{job}_1", restarts=1)["JobState"] == "RUNNING", log_of(out)
+    assert failed.exists() and cluster.show(f"{job}_0")["Restarts"] == "0"
+
+
+def test_an_option_beats_the_environment(cluster, submit, tmp_path, monkeypatch):
+    monkeypatch.setitem(cluster.environment, "SBATCH_PARTITION", "urgent")
+    job = submit(*train_arguments(tmp_path), "--partition=main", "--sbatch=--hold")
+    assert cluster.show(job)["Partition"] == "main"
+
+
+@pytest.mark.slow
+def test_sigint_to_one_rank_ends_the_job_for_good(cluster, submit, corpus, tmp_path):
+    """As W&B's Stop button sends it."""
+    job = submit(*train_arguments(tmp_path, *corpus, *ENDLESS))
+    wait_for_progress(tmp_path)
+    cluster.ranks()[0].send_signal(signal.SIGINT)
+    fields = cluster.wait(job, restarts=1)
+    assert (fields["ExitCode"], fields["Restarts"]) == ("130:0", "0") and saved_steps(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_start_that_ends_while_preparing_is_no_fault(cluster, submit, tmp_path):
+    job = submit(*train_arguments(tmp_path, *ENDLESS))
+    wait_for(lambda: list(tmp_path.glob("cache/survey-*/survey.json")))
+    for rank in cluster.ranks():
+        rank.send_signal(signal.SIGUSR1)
+    wait_for(lambda: "Requeueing" in log_of(tmp_path))
+    assert not saved_steps(tmp_path) and (tmp_path / "slurm" / job / "faults").read_text() == "0"
+
+
+def test_a_shell_under_srun_trains_one_rank(cluster, corpus, tmp_path):
+    typed = shlex.join([*SEQLOOM, "train", *train_arguments(tmp_path, *corpus, "train.steps=2")])
+    terminal = "import pty, sys; pty.spawn(sys.argv[1:])"
+    result = cluster.run(
+        sys.executable, "-c", terminal, "srun", "-n2", "--pty", "bash", "--norc", input=f"{typed}; exit\n"
+    )
+    assert "so one rank runs" in result.stdout and metrics(tmp_path)[-1]["run/ranks"] == 1
+
+
+def test_ranks_with_a_master_addr_need_no_scontrol(cluster, corpus, tmp_path):
+    in_a_container = shutil.which("env"), "PATH=/nowhere", "MASTER_ADDR=127.0.0.1", *SEQLOOM
+    result = cluster.run("srun", "--nodes=2", *in_a_container, "train", *train_arguments(tmp_path, *corpus, *EXACT))
+    assert result.returncode == 0 and metrics(tmp_path)[0]["run/ranks"] == 2, result.stderr
+
+
 @pytest.mark.parametrize(("script", "nodes"), [(None, 2), ("single-node.sh", 1), ("multi-node.sh", 2)])
 def test_plain_srun_and_the_shipped_scripts_train(cluster, corpus, tmp_path, script, nodes):
     arguments = train_arguments(tmp_path / "run", *corpus, *EXACT)

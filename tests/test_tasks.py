@@ -163,6 +163,26 @@ def test_over_long_input_is_answered_whole(runs):
     assert seqloom.load(runs["lm"]).predict([long := "ten cats " * 400])[0].startswith(long.strip())
 
 
+def test_a_class_of_long_texts_is_learned_in_parts(tmp_path):
+    rows = [f"{'long story ' * 20}{number},long\nbrief {number},brief\n" for number in range(40)]
+    (table := tmp_path / "texts.csv").write_text("text,label\n" + "".join(rows))
+    corpus = {"path": table, "source": "text", "target": "label"}
+    settings = {"preset": "classify", "out": tmp_path / "run", "data": {"train": corpus, "valid": corpus}}
+    dry_run, _ = DryRun.of(load_config(settings, ["data.max_length=16"]))
+    pairs, vocabulary = dry_run.prepared.store.pairs, dry_run.prepared.vocabulary
+    labels = pairs.tokens[pairs.starts + pairs.lengths[:, 0]]
+    pieces = sum(map(len, vocabulary.source.encode([row.partition(",")[0] for row in rows], eos=False)))
+    assert pairs.lengths.max() == 16 and not dry_run.prepared.tallies[0].dropped
+    assert (pairs.lengths[labels == vocabulary.label_ids["long"], 0] - 1).sum() == pieces
+
+
+def test_a_table_of_one_column_gets_an_answer_for_every_row(runs, tmp_path):
+    classifier = seqloom.load(runs["classify"])
+    name = classifier.columns["source"]
+    (table := tmp_path / "input.csv").write_text(f'{name}\nten cats\n\n{name}\n""\n12\n')
+    assert list(classifier.inputs_in(table)) == ["ten cats", "", name, "", "12"]
+
+
 @pytest.mark.parametrize("positions", ["rotary", "relative", "learned"])
 def test_cached_generation_equals_running_the_whole_text_again(arguments, tmp_path, positions):
     settings = "train.steps=30", "data.max_length=24", f"model.positions={positions}"

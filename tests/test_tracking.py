@@ -113,7 +113,9 @@ def test_a_resumed_run_is_one_offline_run_with_its_rows_samples_and_weights(tmp_
 def test_a_run_that_goes_back_loses_no_point_and_stages_a_bounded_amount(tmp_path, corpus):
     settings = [*corpus, "wandb.mode=offline", "train.save_every=1", "wandb.artifact_minutes=0", "train.cooldown=0.5"]
     for steps in (4, 6, 8):
-        out = train(tmp_path / "run", *settings, f"train.steps={steps}")
+        out = train(tmp_path / "run", *settings, f"train.steps={steps}", "train.keep_checkpoints=9")
+        for lost in range(steps // 2 + 1, steps + 1):
+            shutil.rmtree(out / f"checkpoints/step-{lost:06d}")
     assert [row["step"] for row in history(out)] == [1, 2, 3, 4, 3, 4, 5, 6, 4, 5, 6, 7, 8]
     assert [row["_step"] for row in history(out)] == list(range(13))
     assert len(list(out.glob("wandb/staged/*"))) == 2

@@ -138,7 +138,7 @@ class DataConfig(Section):
     """The [length ratio](data.md#filters) past which a pair is dropped; `null` is no limit. `auto` is 5, or what the
     run being resumed or forked had."""
     allow_shifted: bool = False
-    """Train even though over a fifth of a corpus looks [shifted](data.md#seqloom-data), as dialogue may."""
+    """Train even though a corpus's sides look [shifted or unrelated](data.md#seqloom-data), as dialogue may."""
     deduplicate: bool = False
     """Keep only the first of equal pairs."""
 

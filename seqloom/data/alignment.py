@@ -1,9 +1,13 @@
 """Notices sides that are identical, shifted against each other, or unrelated, from the text alone.
 
 A sentence and its translation are about as long, and both or neither are questions. Where that holds
-for lines a few apart, and not for those side by side, the sides have shifted.
+for lines a few apart, and not for those side by side, the sides have shifted. A summary or an answer may have any
+length, but has more words of its own source than of the next.
 """
 
+import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import eq
 
@@ -20,11 +24,16 @@ _LEAST_QUESTIONS = 8
 _LEAST_SPREAD = 0.15  # of log lengths. In a corpus sorted by length, a stretch has none
 _CLEAR, _MARGIN, _NONE = 0.35, 0.3, 0.15  # correlations
 _WORRYING_SHARE = {"identical": 0.2, "shifted": 0.0, "unrelated": 0.1}
-_RUINOUS_SHARE = 0.2
+_RUINOUS_SHIFTED_SHARE, _RUINOUS_UNRELATED_SHARE = 0.2, 0.5
+_CLEAR_FROM_AFAR = 0.5  # among the shifts of a whole chunk, chance alone reaches 0.3
+_PROBED_STRETCHES = 3  # of a chunk
+_LEAST_SENTENCE_BYTES = 25  # the lengths of words or names need not match
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
+_MOST_WORD_SHARE = 0.1  # of the sources. A commoner word tells nothing
 _FINDINGS = {
     "identical": "the sides are identical in {:,} of {:,} pairs",
     "shifted": "the sides look shifted against each other in about {:,} of {:,} pairs",
-    "unrelated": "the sides look unrelated, or shifted by many lines, in about {:,} of {:,} pairs",
+    "unrelated": "the sides look unrelated, as when one is sorted or shuffled, in about {:,} of {:,} pairs",
 }
 
 
@@ -33,6 +42,7 @@ class Alignment:
     pairs: int = 0
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_WORRYING_SHARE, 0))
     first: dict[str, str] = field(default_factory=dict)  # where each was first seen
+    unrelated_sentences: int = 0  # of the unrelated pairs, those that are too long to be words or names
 
     def add(self, shard: str, chunk: Chunk, sources: pa.Array, targets: pa.Array) -> None:
         """`sources` and `targets` are the chunk's, in Arrow."""
@@ -49,11 +59,23 @@ class Alignment:
         unrelated = (
             ~shifted & (aligned - np.median(correlations, axis=1) < _NONE) & (best > -1) & (size > _STRETCH_PAIRS // 2)
         )
-        for kind, found in (("shifted", np.flatnonzero(shifted)), ("unrelated", np.flatnonzero(unrelated))):
-            if len(found):
-                shift = _SHIFTS[correlations[found[0]].argmax()]
-                how = f", where source line n matches target line n{shift:+}" * (kind == "shifted")
-                self._note(kind, len(found) * size, f"first near {shard}, line {chunk.lines[found[0] * size]}{how}")
+        if len(found := np.flatnonzero(shifted)):
+            shift = int(_SHIFTS[correlations[found[0]].argmax()])
+            self._note("shifted", len(found) * size, _place(shard, chunk.lines[found[0] * size], shift))
+        if len(found := np.flatnonzero(unrelated)):
+            self._look_closer(shard, chunk, [slice(each * size, (each + 1) * size) for each in found.tolist()])
+
+    def _look_closer(self, shard: str, chunk: Chunk, stretches: list[slice]) -> None:
+        """At stretches whose lengths match at no small shift."""
+        probed = stretches[:: -(-len(stretches) // _PROBED_STRETCHES)]
+        if any(_shares_words(chunk.sources[rows], chunk.targets[rows]) for rows in probed):
+            return
+        sizes = [_bytes(pa.array(side)) for side in (chunk.sources, chunk.targets)]
+        shift = next(filter(None, (_distant_shift(sizes[0], sizes[1], rows) for rows in probed)), None)
+        count = sum(rows.stop - rows.start for rows in stretches)
+        self._note("shifted" if shift else "unrelated", count, _place(shard, chunk.lines[probed[0].start], shift))
+        if not shift and min(np.median(side) for side in sizes) >= _LEAST_SENTENCE_BYTES:
+            self.unrelated_sentences += count
 
     def warnings(self) -> list[str]:
         return [self._warning(kind) for kind, share in _WORRYING_SHARE.items() if self._exceeds(kind, share)]
@@ -61,7 +83,11 @@ class Alignment:
     @property
     def badly_shifted(self) -> str | None:
         """The warning, if so much is affected that a model would be spoiled."""
-        return self._warning("shifted") if self._exceeds("shifted", _RUINOUS_SHARE) else None
+        if self._exceeds("shifted", _RUINOUS_SHIFTED_SHARE):
+            return self._warning("shifted")
+        if self.unrelated_sentences > _RUINOUS_UNRELATED_SHARE * self.pairs:
+            return self._warning("unrelated")
+        return None
 
     def _exceeds(self, kind: str, share: float) -> bool:
         return self.counts[kind] > share * self.pairs
@@ -72,6 +98,32 @@ class Alignment:
     def _note(self, kind: str, count: int, where: str) -> None:
         self.counts[kind] += count
         self.first.setdefault(kind, where)
+
+
+def _place(shard: str, line: int, shift: int | None) -> str:
+    place = f"first near {shard}, line {line}"
+    return f"{place}, where source line n matches target line n{shift:+}" if shift else place
+
+
+def _shares_words(source_lines: Sequence[str], target_lines: Sequence[str]) -> bool:
+    sources, targets = ([set(_WORD.findall(line.lower())) for line in side] for side in (source_lines, target_lines))
+    counts = Counter(word for words in sources for word in words)
+    common = {word for word, count in counts.items() if count > _MOST_WORD_SHARE * len(sources)}
+    targets = [words - common for words in targets]
+    own = sum(len(source & target) for source, target in zip(sources, targets, strict=True))
+    neighbours = sum(len(source & target) for source, target in zip(sources[1:], targets, strict=False))
+    return own > 1.5 * neighbours + 0.1 * len(sources)
+
+
+def _distant_shift(source_sizes: NDArray[np.int32], target_sizes: NDArray[np.int32], rows: slice) -> int | None:
+    """At which the lengths of these sources match those of some targets of the chunk."""
+    source, target = np.log1p(source_sizes[rows]), np.log1p(target_sizes)
+    source -= source.mean()
+    window = np.full(len(source), 1 / len(source))
+    variances = np.correlate(target**2, window) - np.correlate(target, window) ** 2
+    spreads = np.sqrt(variances.clip(min=_LEAST_SPREAD**2)) * max(float(source.std()), _LEAST_SPREAD)
+    correlations = np.correlate(target, source) / len(source) / spreads
+    return int(correlations.argmax()) - rows.start if correlations.max() > _CLEAR_FROM_AFAR else None
 
 
 def _bytes(lines: pa.Array) -> NDArray[np.int32]:

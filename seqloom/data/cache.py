@@ -8,7 +8,7 @@ from pathlib import Path
 from seqloom.console import say
 from seqloom.files import lock, sweep_partials
 
-_VERSION = 2  # raise it when the same text and settings would be prepared differently
+_VERSION = 3  # raise it when the same text and settings would be prepared differently
 
 
 def entry(cache: Path, kind: str, *made_from: object) -> Path:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from seqloom.batch import Ints
+from seqloom.data.holdout import HeldOut
 from seqloom.data.pairs import Pairs
 from seqloom.data.reader import SIDES, Reader
 from seqloom.data.tokenizer import usable_cores
@@ -41,7 +42,7 @@ class Encoder:
     prefix: str = ""
     max_ratio: float | None = None
     usual_ratio: float = 1.0
-    held_out: Sequence[str] = ()
+    held_out: HeldOut = field(default_factory=HeldOut)
     reader: Reader = field(default_factory=Reader)
 
     def __call__(
@@ -55,7 +56,7 @@ class Encoder:
         blank |= (pairs.lengths[:, [SIDES.index(side) for side in reader.text_sides]] == 1).any(1)
         ratios = length_ratios(sources, targets) / self.usual_ratio
         reasons = {
-            "held_out": np.asarray(pc.is_in(sources, pa.array(self.held_out, pa.string()))),
+            "held_out": self.held_out.covers(sources, targets),
             "empty": blank,
             "too_long": reader.drops_long & (pairs.lengths.max(1) > self.max_length),
             "ratio": reader.parallel & (np.maximum(ratios, 1 / ratios) > (self.max_ratio or np.inf)),

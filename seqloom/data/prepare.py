@@ -8,8 +8,6 @@ from pathlib import Path
 from time import monotonic
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from seqloom.batch import UNK
 from seqloom.config import DataConfig
@@ -127,11 +125,10 @@ def _train_tokenizer(survey: Survey, config: DataConfig, sides: list[str], cache
 
 
 def _sample_lines(survey: Survey, quotas: list[int], sides: list[str]) -> Iterator[str]:
-    held_out = pa.array(survey.held_out, pa.string())
     for corpus, sample, quota in zip(survey.corpora, survey.samples, quotas, strict=True):
         for start in range(0, quota, CHUNK_PAIRS):
             part = sample.take(np.arange(start, min(quota, start + CHUNK_PAIRS)) % len(sample))
-            part = part.filter(pc.invert(pc.is_in(part["source"], held_out)))
+            part = part.filter(~survey.held_out.covers(part["source"], part["target"]))
             for side in sides:
                 yield from (prefixed(corpus.prefix * (side == "source"), line) for line in part[side].to_pylist())
 

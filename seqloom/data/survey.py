@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from time import time_ns
@@ -15,6 +15,7 @@ from pyarrow import feather
 
 from seqloom.config import DataConfig
 from seqloom.console import counting
+from seqloom.data import holdout
 from seqloom.data.alignment import Alignment
 from seqloom.data.cache import entry, making
 from seqloom.data.encode import length_ratios
@@ -26,7 +27,6 @@ from seqloom.files import atomically, read_json, write_json
 
 _SAMPLE_PAIRS, _SAMPLE_BYTES = 500_000, 48 * 2**20  # the bytes are for all corpora together
 _HEAD_PAIRS, _HEAD_SHARDS = 2**16, 8  # all that is read of a stream before training
-_HELD_OUT_PAIRS, _HELD_OUT_SHARE = 1000, 0.05
 _MOST_VALID_PAIRS, _MOST_LABELS = 200_000, 50_000
 _SETTLED_NS = 2 * 10**9  # a file this fresh could change again within its time stamp's tick
 
@@ -49,19 +49,33 @@ class Surveyed:
 class Survey:
     reader: Reader
     corpora: list[Corpus]
+    valid_corpora: list[Corpus]
     found: list[Surveyed]
     samples: list[pa.Table]  # of each corpus, fair and in random order
     valid: dict[str, list[Pair]]  # by name, with their prefixes
     valid_labels: dict[str, str]
-    held_out: list[str]  # source sentences that training must skip, in all their occurrences
     digests: dict[str, str]  # by config key
     warnings: list[str]
     stamps: list[object]
     folder: Path | None  # where it may be kept
+    held_out: holdout.HeldOut = field(default_factory=holdout.HeldOut)
 
     @property
     def labels(self) -> dict[str, str]:
         return _all_labels(self.found)
+
+    @property
+    def commits(self) -> dict[str, str]:
+        """Of the data sets on the hub, by their names and revisions."""
+        return {each.hub_name: each.commit for each in (*self.corpora, *self.valid_corpora) if each.commit}
+
+    def holding_out(self, choose: holdout.HoldOut = holdout.choose) -> "Survey":
+        """With validation pairs from the training corpora, unless `data.valid` has some."""
+        if self.valid_corpora:
+            return self
+        held_out = choose(self.samples, self.reader.parallel)
+        sets = zip(self.corpora, held_out.sets, strict=True)
+        return replace(self, valid=_by_name({each: pairs for each, pairs in sets if pairs}), held_out=held_out)
 
     def keep(self) -> None:
         """Spare later starts this pass, for as long as no file changes."""
@@ -72,9 +86,8 @@ class Survey:
                 for index, sample in enumerate(self.samples):
                     with atomically(self.folder / f"sample-{index}.arrow") as scratch:
                         feather.write_feather(sample, scratch, compression="uncompressed")
-                fields = {
-                    name: getattr(self, name) for name in ("valid", "valid_labels", "held_out", "digests", "warnings")
-                }
+                fields = {name: getattr(self, name) for name in ("valid_labels", "digests", "warnings")}
+                fields["valid"] = self.valid if self.valid_corpora else {}
                 write_json(self.folder / "survey.json", fields | {"found": [asdict(each) for each in self.found]})
 
     def check_alignment(self) -> None:
@@ -82,27 +95,41 @@ class Survey:
             if warning := found.alignment.badly_shifted:
                 raise SeqloomError(f"{corpus.key}: {warning}. Mend the files, or set data.allow_shifted=true")
 
+    def check_overlap(self) -> None:
+        """A pattern such as `*.en` easily takes in the validation files."""
+        validation = {path.resolve() for corpus in self.valid_corpora if corpus.names_files for path in corpus.files}
+        for corpus in self.corpora:
+            shared = [path for path in corpus.files if path.resolve() in validation]
+            if shared and corpus.names_files and len(shared) < len(corpus.files) and len(corpus.shards) > 1:
+                raise SeqloomError(
+                    f"{corpus.key}: {corpus} takes in {shared[0]}, which is in data.valid. Narrow the pattern"
+                )
+
     def check_unchanged(self) -> None:
         if _stamps(self.corpora) != self.stamps:
             raise SeqloomError("data.train: a file changed while it was being read; start again")
 
 
-def survey(config: DataConfig, cache: Path, reader: Reader | None = None) -> Survey:
+def survey(
+    config: DataConfig, cache: Path, reader: Reader | None = None, commits: Mapping[str, str] | None = None
+) -> Survey:
+    """`commits` are those of an earlier survey, which hold in place of the hub's newest."""
     reader = reader or Reader()
     corpora, valid_corpora = open_corpora(config, reader.open)
     every, began = [*corpora, *valid_corpora], time_ns()
+    for corpus in every:
+        if commits and corpus.hub_name in commits:
+            corpus.commit = commits[corpus.hub_name]
     specs = [(each.key, each.spec and each.spec.model_dump(exclude={"weight"}), each.commit) for each in every]
     stamps, folder = _stamps(corpora), entry(cache, "survey", specs, _stamps(every), config.stream, reader.identity)
     if (folder / "survey.json").exists():
-        return _load(folder, reader, corpora, stamps)
+        return _load(folder, reader, corpora, valid_corpora, stamps)
 
     checked = [read_whole(corpus, reader) for corpus in valid_corpora]
     with counting("Reading", "pairs") as advance:
         read = [_read(corpus, reader, _chunks(corpus, config.stream), len(corpora), advance) for corpus in corpora]
     found, samples = [each for each, _ in read], [sample for _, sample in read]
-    sets = dict(zip(valid_corpora, (pairs for _, pairs in checked), strict=True)) or _hold_out(corpora, samples)
-    held_out = [] if valid_corpora else sorted({source for pairs in sets.values() for source, _ in pairs})
-    valid = {each.name: [(prefixed(each.prefix, a), b) for a, b in pairs] for each, pairs in sets.items()}
+    valid = _by_name({corpus: pairs for corpus, (_, pairs) in zip(valid_corpora, checked, strict=True)})
 
     digests = {"data.train": _joined([each.digest for each in found]), "data.valid": "held out"}
     if config.stream:
@@ -115,8 +142,19 @@ def survey(config: DataConfig, cache: Path, reader: Reader | None = None) -> Sur
         f"{each.key}: {text}" for each, sides in zip(every, alignments, strict=True) for text in sides.warnings()
     ]
     settled = all(began - path.stat().st_ctime_ns > _SETTLED_NS for each in every for path in each.files)
-    validation = valid, _all_labels(each for each, _ in checked), held_out
-    return Survey(reader, corpora, found, samples, *validation, digests, warnings, stamps, folder if settled else None)
+    return Survey(
+        reader=reader,
+        corpora=corpora,
+        valid_corpora=valid_corpora,
+        found=found,
+        samples=samples,
+        valid=valid,
+        valid_labels=_all_labels(each for each, _ in checked),
+        digests=digests,
+        warnings=warnings,
+        stamps=stamps,
+        folder=folder if settled else None,
+    )
 
 
 def check_labels(found: Mapping[str, str], known: Sequence[str]) -> None:
@@ -136,12 +174,14 @@ def _stamps(corpora: list[Corpus]) -> list[object]:
     return [(name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files]
 
 
-def _load(folder: Path, reader: Reader, corpora: list[Corpus], stamps: list[object]) -> Survey:
+def _load(
+    folder: Path, reader: Reader, corpora: list[Corpus], valid_corpora: list[Corpus], stamps: list[object]
+) -> Survey:
     kept = read_json(folder / "survey.json")
     found = [Surveyed(**each | {"alignment": Alignment(**each["alignment"])}) for each in kept.pop("found")]
     samples = [feather.read_table(folder / f"sample-{index}.arrow", memory_map=True) for index in range(len(found))]
     valid = {name: [(source, target) for source, target in pairs] for name, pairs in kept.pop("valid").items()}
-    return Survey(reader, corpora, found, samples, valid, **kept, stamps=stamps, folder=folder)
+    return Survey(reader, corpora, valid_corpora, found, samples, valid, **kept, stamps=stamps, folder=folder)
 
 
 def _chunks(corpus: Corpus, heads_only: bool = False) -> Iterator[tuple[str, Chunk]]:
@@ -224,16 +264,8 @@ def read_whole(corpus: Corpus, reader: Reader) -> tuple[Surveyed, list[Pair]]:
     return _read(corpus, reader, chunks, 1, lambda _: None)[0], pairs
 
 
-def _hold_out(corpora: list[Corpus], samples: list[pa.Table]) -> dict[Corpus, list[Pair]]:
-    sets = {}
-    for corpus, sample in zip(corpora, samples, strict=True):
-        by_source = dict(zip(sample["source"].to_pylist(), sample["target"].to_pylist(), strict=True))
-        if len(by_source) > 1:
-            count = max(1, min(_HELD_OUT_PAIRS // len(corpora), int(len(by_source) * _HELD_OUT_SHARE)))
-            sets[corpus] = list(islice(by_source.items(), count))
-    if not sets:
-        raise SeqloomError("data.train has too few different sentences to hold some out: set data.valid")
-    return sets
+def _by_name(sets: Mapping[Corpus, list[Pair]]) -> dict[str, list[Pair]]:
+    return {each.name: [(prefixed(each.prefix, a), b) for a, b in pairs] for each, pairs in sets.items()}
 
 
 def _joined(digests: list[str]) -> str:

@@ -69,6 +69,13 @@ class Translator(Predictor[Transformer]):
         """That an export has room for."""
         return self.model.max_length if self.model.config.positions == "learned" else max(1024, self.model.max_length)
 
+    @property
+    def longest_target(self) -> int:
+        """A model that is fine-tuned on short pairs still takes its origin's long sources, and needs room for them."""
+        if any(model.config.positions == "learned" for model in self._models):
+            return min(model.max_length for model in self._models)
+        return max(self.seen.longest_source, min(model.max_length for model in self._models))
+
     def guesses(self, sources: Sequence[str], options: SearchConfig) -> list[str]:
         return [best.text for best, *_ in self.search(sources, options)]
 
@@ -156,7 +163,7 @@ class Translator(Predictor[Transformer]):
         if translation is None:
             target = [*self._search(parts[:1], [(0, 0)], SearchConfig(beam=1))[0][0].ids, EOS]
         else:
-            target = self.vocabulary.target.encode([translation.strip()])[0][: self.model.max_length]
+            target = self.vocabulary.target.encode([translation.strip()])[0][: self.longest_target]
         weights = source_attention(self.model, Batch.from_lists(parts[:1], [target]).to(self.device)).cpu()
         return Attention(self.vocabulary.source.pieces(parts[0]), self.vocabulary.target.pieces(target), weights)
 
@@ -220,9 +227,7 @@ class Translator(Predictor[Transformer]):
 
     def _limit(self, source_length: int) -> int:
         """Room for every target in the training corpus, but a quick end for a model that loops."""
-        return min(
-            2 * source_length + self.seen.target_slack + _SPARE_TOKENS, *(each.max_length for each in self._models)
-        )
+        return min(2 * source_length + self.seen.target_slack + _SPARE_TOKENS, self.longest_target)
 
     @torch.inference_mode()
     @keeping_freed_memory()

@@ -16,11 +16,11 @@ from seqloom.config.schema import flatten
 from seqloom.data.pairs import Lengths
 from seqloom.data.tokenizer import ListedTokenizer, Tokenizer
 from seqloom.data.vocabulary import Vocabulary
-from seqloom.errors import SeqloomError
+from seqloom.errors import SeqloomError, service_error
 from seqloom.files import reading
 from seqloom.inference.folder import CONFIG, load_weights, with_weights
 from seqloom.inference.translator import Translator
-from seqloom.interop.families import FAMILIES, T5, Family, settings_of, weight_name
+from seqloom.interop.families import FAMILIES, MARIAN, PEGASUS, T5, Family, settings_of, weight_name
 from seqloom.model.positions import sinusoids
 
 FILLER = "<filler>"  # our PAD, where the model's own pad token is its start
@@ -28,6 +28,7 @@ FILLER = "<filler>"  # our PAD, where the model's own pad token is its start
 _TOKENIZER_FILES = ["*.spm", "spiece.model", "*vocab.json", "tokenizer_config.json", "added_tokens.json"]
 _WEIGHT_FILES = "model.safetensors", "model-*.safetensors", "pytorch_model.bin", "pytorch_model-*.bin"
 _LONGEST, _TARGET_SLACK = 512, 20  # tokens: what T5 and OPUS-MT were trained on, and a guess
+_BF16_ROUNDING = 2**-8
 # A key's bias cancels in the softmax, and transformers ignores this leftover of the first T5 files too.
 _WITHOUT_EFFECT = re.compile(r"k_proj\.bias|EncDecAttention\.relative_attention_bias")
 
@@ -48,7 +49,7 @@ def download(name: str) -> Path:
             return Path(snapshot_download(repository, revision=revision or None, allow_patterns=list(patterns)))
         except Exception as error:  # the client passes on those of HTTP and of the disk as they are
             cause = str(error).strip().partition("\n")[0]
-            raise SeqloomError(f"{name} is not a folder here, and the hub did not serve it: {cause}") from None
+            raise service_error(f"{name} is not a folder here, and the hub did not serve it: {cause}", error) from None
 
     with disable_progress_bars():
         folder = fetch(CONFIG, *_TOKENIZER_FILES)
@@ -134,8 +135,11 @@ def _take_tables(
     """Each role's table, and which are tied. A file may hold a tied one once, or under each name."""
     shared = state.pop(family.shared or "", None)
     own = {role: state.pop(name, None) for role, name in family.tables.items()}
+    has_input_table = shared is not None or own["target"] is not None
+    if family in (MARIAN, PEGASUS) and has_input_table and settings.get("tie_word_embeddings", True):
+        own["output"] = None  # old OPUS-MT files have a stale one, which their transformers never used
     fallbacks = {
-        "source": [shared, own["target"]],
+        "source": [shared, own["target"], own["output"]],
         "target": [shared, own["output"]],
         "output": [own["target"], shared],
     }
@@ -163,7 +167,7 @@ def _take(family: Family, config: ModelConfig, ours: str, state: dict[str, Tenso
 def _check_leftovers(name: str, config: ModelConfig, state: dict[str, Tensor]) -> None:
     for key, value in state.items():
         if "embed_positions" in key:
-            usable = torch.allclose(value, sinusoids(torch.arange(len(value)), config.d_model), atol=1e-3)
+            usable = torch.allclose(value, sinusoids(torch.arange(len(value)), config.d_model), atol=_BF16_ROUNDING)
         else:
             usable = bool(_WITHOUT_EFFECT.search(key))
         if not usable:

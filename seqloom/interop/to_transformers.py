@@ -52,13 +52,13 @@ def family_for(translator: Translator) -> Family:
 def write(translator: Translator, folder: Path, precision: str) -> None:
     if precision != "float32":
         raise SeqloomError(f"--quantization {precision} is for ctranslate2; transformers takes a dtype when it loads")
-    family, model, first = family_for(translator), translator.model, translator.model.first_class
+    family, first = family_for(translator), translator.model.first_class
     save_tensors(_weights(family, translator), folder / WEIGHTS)
     special = {"pad_token_id": PAD, "decoder_start_token_id": BOS - first, "eos_token_id": EOS - first}
     special["bos_token_id"] = special["decoder_start_token_id"]
     _write_json(folder / CONFIG, _nested(_settings(family, translator, special)))
     forbidden = {PAD, BOS - first, *[UNK - first] * (not translator.writes_unknown)}
-    search = {"num_beams": 5, "max_length": model.max_length + 1, "suppress_tokens": sorted(forbidden)}
+    search = {"num_beams": 5, "max_length": translator.longest_target + 1, "suppress_tokens": sorted(forbidden)}
     _write_json(folder / "generation_config.json", special | search | {"begin_suppress_tokens": [EOS - first]})
     _write_tokenizer(translator, folder)
 

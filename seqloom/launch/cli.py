@@ -131,7 +131,7 @@ def job(config: Config, overrides: Overrides = None) -> None:
     from seqloom.config import load_config
     from seqloom.launch.job import supervise
 
-    raise typer.Exit(supervise(load_config(config, overrides or ()).out, [config, *(overrides or ())]))
+    raise typer.Exit(supervise(load_config(config, overrides or ()), [config, *(overrides or ())]))
 
 
 def main() -> None:

@@ -8,22 +8,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from seqloom.config import RunConfig
 from seqloom.console import say
-from seqloom.errors import Interrupted, LostContact, SeqloomError
+from seqloom.errors import Interrupted, SeqloomError, TemporaryFailure
 from seqloom.files import delete, write_text
-from seqloom.slurm import slurm
+from seqloom.slurm import slurm_with_retries
 
 _MOST_FAULTS_IN_A_ROW = 3
 # srun's one exit status cannot tell a rank's own error from the deaths that it causes, so ranks leave a file.
 _VERDICTS = "SEQLOOM_VERDICTS"
 
 
-def supervise(out: Path, train_arguments: Sequence[str]) -> int:
+def supervise(config: RunConfig, train_arguments: Sequence[str]) -> int:
     """Returns the job's exit status."""
     job = os.environ.get("SLURM_JOB_ID")
     if job is None:
         raise SeqloomError("`seqloom job` belongs in a batch script; `seqloom submit` writes one")
-    folder = out / "slurm" / job
+    folder = config.out / "slurm" / job
     verdicts, counter = folder / "verdicts", folder / "faults"
     # A start counts as a fault until it ends well, because a lost node takes this process with it.
     restarted = int(os.environ.get("SLURM_RESTART_COUNT", 0)) and counter.exists()
@@ -34,21 +35,28 @@ def supervise(out: Path, train_arguments: Sequence[str]) -> int:
     delete(verdicts)
     verdicts.mkdir()
 
+    prepared_before = _bytes_in(config.cache)
     status = _srun(train_arguments, verdicts)
     if status == 0:
         return 0
     if (verdicts / "failed").exists():
         return 1
-    if (verdicts / "saved").exists():
+    if (verdicts / "stopped").exists():
+        return 128 + signal.SIGINT
+    # A large corpus may take several starts to prepare, and each goes on where the last one ended.
+    is_preparing = not (config.out / "metrics.jsonl").exists() and _bytes_in(config.cache) > prepared_before
+    if is_preparing or (verdicts / "saved").exists():
         write_text(counter, "0")
     elif faults == _MOST_FAULTS_IN_A_ROW:
         say(f"error: giving up after {faults + 1} faults in a row")
         return status
     # A running job shows as SIGNALING while it is sent a signal. In any other state, it
     # was cancelled or SLURM is requeueing it already.
-    if slurm("squeue", "--noheader", f"--jobs={job}", "--format=%T") in ("RUNNING", "SIGNALING"):
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):  # one task has the array's own id, which names them all
+        job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    if slurm_with_retries("squeue", "--noheader", f"--jobs={job}", "--format=%T") in ("RUNNING", "SIGNALING"):
         say(f"Requeueing job {job}")
-        slurm("scontrol", "requeue", job)
+        slurm_with_retries("scontrol", "requeue", job)
     return status
 
 
@@ -57,12 +65,22 @@ def leaving_verdict() -> Iterator[None]:
     """Tell the supervisor, if there is one, how this rank ended."""
     try:
         yield
-    except LostContact:
+    except TemporaryFailure:
         raise
     except (Interrupted, Exception) as ending:
         if folder := os.environ.get(_VERDICTS):
-            Path(folder, "saved" if isinstance(ending, Interrupted) else "failed").touch()
+            Path(folder, _verdict(ending)).touch()
         raise
+
+
+def _verdict(ending: BaseException) -> str:
+    if isinstance(ending, Interrupted):
+        return "stopped" if ending.is_deliberate else "saved"
+    return "failed"
+
+
+def _bytes_in(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*/*"))
 
 
 def _srun(train_arguments: Sequence[str], verdicts: Path) -> int:

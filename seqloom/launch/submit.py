@@ -43,7 +43,7 @@ class Submission:
         command = shlex.join([sys.executable, "-m", "seqloom", "job", str(self.folder / "config.yaml")])
         lines = [
             "#!/bin/bash",
-            *(f"#SBATCH {option}" for option in self._options()),
+            *(f"#SBATCH {_directive(option)}" for option in self._options()),
             "set -e",
             f"cd {shlex.quote(str(Path.cwd()))}",
             *self.resources.setup,
@@ -58,7 +58,8 @@ class Submission:
             raise SeqloomError("sbatch is not on this machine; --dry-run prints the script")
         write_text(self.folder / "config.yaml", dump_config(self.config))
         write_text(self.folder / "job.sh", script)
-        return slurm("sbatch", "--parsable", str(self.folder / "job.sh")).partition(";")[0]
+        # SBATCH_* variables beat the script's options, and yield to the command line's.
+        return slurm("sbatch", "--parsable", *self._options(), str(self.folder / "job.sh")).partition(";")[0]
 
     def _options(self) -> list[str]:
         asked, log = self.resources, str(self.folder / "job.log")
@@ -78,7 +79,7 @@ class Submission:
             "open-mode": "append",
         }
         options = [f"--{name}={value}" for name, value in values.items() if value is not None]
-        return [*map(_directive, options), "--requeue", *map(_directive, asked.sbatch)]
+        return [*options, "--requeue", *asked.sbatch]
 
 
 def _directive(option: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,21 @@ from seqloom.inference.metrics import Accuracy, Scorer
 from seqloom.inference.predictor import Predictor
 from seqloom.model.layers import EncoderLayer
 from seqloom.model.network import Network, Stack, mean_by_group
+
+
+class TextReader(LabelReader):
+    drops_long = False
+
+    def shorten(self, pairs: Pairs, max_length: int) -> Pairs:
+        """A long text is learned in the parts that it is judged in, each with its label."""
+        is_long = pairs.lengths[:, 0] > max_length
+        if not is_long.any():
+            return pairs
+        room, parts = max_length - 1, []
+        for start, (length, _) in zip(pairs.starts[is_long], pairs.lengths[is_long], strict=True):
+            *ids, _, label = pairs.tokens[start : start + length + 1].tolist()  # the text, EOS and the label
+            parts += [([*ids[at : at + room], EOS], [label]) for at in range(0, len(ids), room)]
+        return Pairs.join([pairs.take(np.flatnonzero(~is_long)), Pairs.from_lists(parts)])
 
 
 class PooledEncoder(Network):
@@ -43,7 +59,7 @@ class PooledEncoder(Network):
 
 class Classifier(Predictor[PooledEncoder]):
     task = "classify"
-    reader: ClassVar[type[Reader]] = LabelReader
+    reader: ClassVar[type[Reader]] = TextReader
     scorer: ClassVar[type[Scorer]] = Accuracy
     stacks = ("encoder",)
     network: ClassVar[type[PooledEncoder]] = PooledEncoder

@@ -3,6 +3,8 @@
 import re
 import shutil
 import threading
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from time import monotonic, time_ns
 from typing import Any
@@ -14,6 +16,7 @@ from seqloom.files import delete
 from seqloom.tracking.session import FINISH_SECONDS, client_files_in, obstacle, sparing
 
 _STAGED_SETS = 2
+_CHECKPOINT_TTL = timedelta(days=30)  # of those sent before the end
 _SLOWEST_BYTES_PER_SECOND = 2**20
 
 
@@ -52,7 +55,6 @@ class Uploader:
         due = not self._run.offline and monotonic() - self._last >= 60 * self._config.wandb.artifact_minutes
         if not (final or (due and not (self._thread and self._thread.is_alive()))):
             return
-        self.wait()
         sets = [(checkpoint, "checkpoint", ["latest", "best"] if best == checkpoint else ["latest"])]
         if best and best not in (checkpoint, self._sent_best) and best.exists():
             sets.insert(0, (best, "checkpoint", ["best"]))  # first, as the newest version always becomes `latest`
@@ -63,20 +65,32 @@ class Uploader:
         folder = self._staged / str(time_ns())
         copies = [(shutil.copytree(path, folder / path.name), kind, aliases) for path, kind, aliases in sets]
         self._last, self._sent_best = monotonic(), best  # type: ignore[assignment]
-        self._bytes = sum(path.stat().st_size for path in folder.rglob("*"))
-        self._thread = threading.Thread(target=self._send, args=(folder, copies), name="artifacts", daemon=True)
+        size = sum(path.stat().st_size for path in folder.rglob("*"))
+        self._bytes = size + (self._bytes if self._thread and self._thread.is_alive() else 0)
+        send = partial(self._send, folder, copies, None if final else _CHECKPOINT_TTL, self._thread)
+        self._thread = threading.Thread(target=send, name="artifacts", daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
         if self._thread:
             self._thread.join(FINISH_SECONDS + self._bytes / _SLOWEST_BYTES_PER_SECOND)
 
-    def _send(self, folder: Path, copies: list[tuple[Path, str, list[str]]]) -> None:
+    def _send(
+        self,
+        folder: Path,
+        copies: list[tuple[Path, str, list[str]]],
+        ttl: timedelta | None,
+        earlier: threading.Thread | None,
+    ) -> None:
         import wandb
 
+        if earlier:  # waited for here, since the checkpoint's thread would hold up training
+            earlier.join()
         with sparing("take the weights"):
             for path, kind, aliases in copies:
                 artifact = wandb.Artifact(f"{kind}-{self._run.id}", kind, metadata={"folder": path.name})
+                if ttl and kind == "checkpoint":
+                    artifact.ttl = ttl
                 artifact.add_dir(str(path), skip_cache=True, policy="immutable")
                 logged = self._run.log_artifact(artifact, aliases=aliases)
                 if not self._run.offline:

@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any
 
 from seqloom.config import RunConfig
+from seqloom.errors import Interrupted
 from seqloom.files import write_text
 from seqloom.inference.predictor import Predictor
 from seqloom.inference.translator import Attention, Translator
@@ -53,6 +54,7 @@ class Dashboard:
         self._run, self._config, self._folder = run, config, config.out / "wandb"
         self._uploader = Uploader(run, config) if run and config.wandb.weights else None
         self._drawn, self._ending = monotonic(), False
+        self.interruption: Interrupted | None = None  # that ends this start
         self._media: dict[str, Any] = {}  # for the next row
         self._errands: SimpleQueue[tuple[str, Callable[[], object]] | None] = SimpleQueue()
         self._thread = Thread(target=self._run_errands, name="dashboard", daemon=True)
@@ -84,7 +86,7 @@ class Dashboard:
         if self._run:
             if self._uploader and self._ending:  # a run that is being stopped has no time to wait
                 self._uploader.wait()
-            self._later("finish", partial(session.finish, self._run, failed))
+            self._later("finish", partial(session.finish, self._run, failed, self.interruption))
             self._errands.put(None)
             self._thread.join(2 * session.FINISH_SECONDS)
 

@@ -13,11 +13,12 @@ from urllib.request import urlopen
 
 from seqloom.config import RunConfig
 from seqloom.console import say
-from seqloom.errors import SeqloomError
+from seqloom.errors import Interrupted, SeqloomError
 from seqloom.private import WANDB_SETTINGS
 
 _ANSWER_SECONDS, _CONNECT_SECONDS = 5, 15
 FINISH_SECONDS = 120
+_KILLED = 255  # the client's own exit code for Ctrl-C
 _LIBRARIES = "seqloom", "torch", "accelerate", "deepspeed", "datasets", "sentencepiece", "sacrebleu", "wandb"
 
 
@@ -35,6 +36,8 @@ def asked_mode(config: RunConfig) -> str:
 def is_logged_in() -> bool:
     import wandb
 
+    if wandb.run is not None:  # the caller's own. While there is one, `login` only ever says no
+        return bool(wandb.setup().settings.api_key) or not wandb.run.offline
     with suppress(wandb.Error):
         return wandb.login(prompt=False, verify=False)
     return False
@@ -116,21 +119,33 @@ def start(config: RunConfig, run_id: str, facts: dict[str, Any]) -> Any:
             return run
         except (SeqloomError, wandb.Error) as error:
             say(f"warning: W&B cannot go online: {error}")
-            wandb.teardown()  # or the failed attempt keeps hold of the run's id
+            _tear_down()  # or the failed attempt keeps hold of the run's id
     run = init(mode="offline")
     say(f"W&B is offline. To upload, while it trains or after: {_sync_command(Path(run.dir).parent)}")
     return run
 
 
-def finish(run: Any, failed: bool) -> None:
-    import wandb
-
+def finish(run: Any, failed: bool, interruption: Interrupted | None) -> None:
+    exit_code = int(failed)
     try:
-        run.finish(exit_code=int(failed))
+        if interruption and interruption.is_deliberate:
+            exit_code = _KILLED
+        elif interruption:
+            run.mark_preempting()  # it takes effect with an exit code other than 0
+            exit_code = 128 + interruption.signal_number
+        run.finish(exit_code=exit_code)
     except Exception:
         with suppress(Exception):
-            wandb.teardown()  # or its exit hook prints the same error again, with a traceback
+            _tear_down()  # or its exit hook prints the same error again, with a traceback
         raise
+
+
+def _tear_down() -> None:
+    """It would end the caller's own run too."""
+    import wandb
+
+    if wandb.run is None:
+        wandb.teardown()
 
 
 def _sync_command(current: Path) -> str:

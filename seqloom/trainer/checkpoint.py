@@ -42,6 +42,7 @@ class Checkpoint:
     skipped: int = 0  # updates
     run_id: str | None = None
     origin: dict[str, Any] | None = None  # the scores of `model.init`
+    held_out: str | None = None  # `HeldOut.record`
 
     @classmethod
     def open(cls, folder: Path) -> Self:

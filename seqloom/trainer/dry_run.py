@@ -10,6 +10,7 @@ from seqloom.data.survey import Survey, survey
 from seqloom.data.vocabulary import Vocabulary
 from seqloom.inference.folder import StoredModel
 from seqloom.tasks import find_task
+from seqloom.trainer.ancestry import Ancestor, holding_out
 from seqloom.trainer.engine.trial import Workload
 from seqloom.trainer.engine.update import Build
 from seqloom.trainer.origin import Origin
@@ -27,6 +28,7 @@ class DryRun:
         origin = Origin(asked)
         config, stored = origin.settle(), origin.store()
         corpora = survey(config.data, config.cache, find_task(config.task).reader(config.model))
+        corpora = holding_out(corpora, Ancestor.of_model(config.model.init))
         prepared = prepare(corpora, config.data, config.cache, stored.vocabulary if stored else None)
         return cls(config, prepared, stored, origin.digest if stored else None), corpora
 

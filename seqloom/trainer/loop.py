@@ -1,5 +1,6 @@
 """The training loop."""
 
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
@@ -89,9 +90,12 @@ class Trainer:
                 last = self._loop(updates, stop)
                 self.writer.wait()
                 self.watchdog.stop()  # all is saved, and W&B's last upload has a limit of its own
+                if last is None:  # W&B's Stop button signals the main rank alone
+                    received = next(filter(None, self.ranks.gather(stop.signal_number)), signal.SIGTERM)
+                    self.dashboard.interruption = Interrupted(received)
             self.ranks.gather(None)  # a launcher kills the other ranks when the first one exits
         if last is None:
-            raise Interrupted(stop.signal_number)
+            raise Interrupted(received)
         return last
 
     def _loop(self, updates: Iterator[Update], stop: StopRequests) -> int | None:
@@ -201,6 +205,7 @@ class Trainer:
         selection = replace(self.selection)  # training goes on while the checkpoint is written
         state = {"step": step, **asdict(position), "best": selection.best, "stale": selection.stale}
         state |= {"skipped": self.health.skipped, "run_id": self.start.run_id, "origin": selection.origin}
+        state |= {"held_out": self.start.held_out}
         best, to_average = selection.best_step, selection.averaged_steps(step + (not last))
 
         def once_whole() -> None:

@@ -30,16 +30,14 @@ class StopRequests:
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
-        if output_lost.is_set():
-            output_lost.clear()  # so that the caller's next run is not stopped too
-            self._received.append(signal.SIGPIPE)
+        output_lost.clear()  # so that the caller's next run is not stopped too
 
     def __bool__(self) -> bool:
         return bool(self._received) or output_lost.is_set() or self._launcher not in (None, os.getppid())
 
     @property
-    def signal_number(self) -> int:
-        return self._received[0] if self._received else signal.SIGTERM
+    def signal_number(self) -> int | None:
+        return self._received[0] if self._received else signal.SIGPIPE if output_lost.is_set() else None
 
     def _receive(self, number: int, _frame: object) -> None:
         self._received.append(number)

@@ -12,6 +12,7 @@ import torch
 
 from seqloom.config import RunConfig, stored_config
 from seqloom.console import say
+from seqloom.data import holdout
 from seqloom.data.pairs import Lengths
 from seqloom.data.plan import Position, TrainingData
 from seqloom.data.prepare import Prepared, prepare
@@ -25,6 +26,7 @@ from seqloom.model.network import Network
 from seqloom.tasks import find_task
 from seqloom.tracking.artifacts import download, is_artifact
 from seqloom.tracking.session import sweep_trial
+from seqloom.trainer.ancestry import Ancestor, holding_out
 from seqloom.trainer.checkpoint import Checkpoint
 from seqloom.trainer.dry_run import builder
 from seqloom.trainer.engine import Hardware
@@ -58,6 +60,8 @@ class Start:
     trials: dict[str, Any]  # the reports of the run's start-up trials so far, by key
     has_results: bool  # an earlier start has left some
     budget: TimeBudget
+    held_out: str | None  # `HeldOut.record`
+    commits: dict[str, str]  # of the data sets on the hub
 
     @property
     def finished(self) -> bool:
@@ -107,9 +111,12 @@ class Starter:
     def prepare(self, until: ExitStack) -> Start:
         """Locks the folder, and changes nothing in it but the cache."""
         folder, config = self.folder, self.folder.config
-        corpora = survey(config.data, config.cache, find_task(config.task).reader(config.model))
-        if not (config.data.allow_shifted or folder.has_saved):
-            corpora.check_alignment()
+        reader = find_task(config.task).reader(config.model)
+        corpora = survey(config.data, config.cache, reader, (folder.recorded() or {}).get("commits"))
+        if not folder.has_saved:
+            corpora.check_overlap()
+            if not config.data.allow_shifted:
+                corpora.check_alignment()
         folder.lock(until)
         record = folder.recorded()
         digests = corpora.digests | self._file_digests(record)
@@ -118,7 +125,12 @@ class Starter:
             check_resume(stored_config(record["config"]), record["digests"], config, digests)
         folder.config = config
         own = folder.newest_checkpoint()
-        checkpoint = own or _checked(self._fork, config, corpora)
+        checkpoint = own or _checked(self._fork, config)
+        if record:
+            corpora = corpora.holding_out(partial(holdout.recalled, record.get("held_out")))
+        else:
+            ancestor = Ancestor.of(checkpoint) if checkpoint else Ancestor.of_model(config.model.init)
+            corpora = holding_out(corpora, ancestor)
 
         stored = StoredModel.open(checkpoint.folder) if checkpoint else self._origin.store()
         prepared = prepare(corpora, config.data, config.cache, stored.vocabulary if stored else None)
@@ -147,6 +159,8 @@ class Starter:
             trials=(record or {}).get("trials", {}),
             has_results=record is not None,
             budget=TimeBudget.of(record),
+            held_out=corpora.held_out.record,
+            commits=corpora.commits,
         )
         self._check_freeze(start)
         self._own_checkpoint = own
@@ -167,6 +181,8 @@ class Starter:
             digests=start.digests,
             bf16=hardware.bf16,
             trials=start.trials,
+            held_out=start.held_out,
+            commits=start.commits,
             **asdict(start.budget),
         )
         folder.rewind(self._own_checkpoint, start.selection)
@@ -238,15 +254,12 @@ def _as_before(config: RunConfig, record: dict[str, Any] | None, earlier: RunCon
     return TimeBudget.of(record).resumed(config, earlier.train.steps) if record else config
 
 
-def _checked(origin: Checkpoint | None, config: RunConfig, corpora: Survey) -> Checkpoint | None:
+def _checked(origin: Checkpoint | None, config: RunConfig) -> Checkpoint | None:
     if origin is None:
         return None
     check_fork(origin.config, config)
     if config.train.steps <= origin.step and not config.train.minutes:
         raise SeqloomError(f"a fork goes on from update {origin.step}, so train.steps must be above that")
-    same_text = origin.digests["data.train"] == corpora.digests["data.train"]
-    if corpora.held_out and origin.config.data.valid and same_text:
-        raise SeqloomError(f"{origin.folder} was trained on the pairs that would be held out: set data.valid")
     origin.verify()
     own = {Tokenizer.adopt(path).proto for path in config.data.tokenizer_files}
     if own and own != set(Vocabulary.load(origin.folder).files.values()):
@@ -279,7 +292,7 @@ def _describe(corpora: Survey, prepared: Prepared) -> None:
         say(f"Corpus: {corpus}")
         say(f"Pairs{'' if prepared.store else ' in a sample of the stream'}: {tally.kept:,} kept{dropped}")
     say(f"Vocabulary: {prepared.vocabulary}")
-    if corpora.held_out:
+    if corpora.held_out.sets:
         pairs = sum(map(len, corpora.valid.values()))
         say(f"No data.valid: validating on {pairs:,} pairs held out of the training corpus")
     for warning in corpora.warnings:

@@ -125,7 +125,7 @@ class Corpus:
             return self._cleaned(read_parquet(path, self.sides, self.numbers))
         if form in ("json", "jsonl"):
             return self._cleaned(read_records(path, table, self.sides, one_to_a_line=form == "jsonl"))
-        return self._cleaned(read_delimited(path, table, self.sides, is_csv=form == "csv"))
+        return self._cleaned(read_delimited(path, table, self.sides, form == "csv", every_row=self._without_targets))
 
     def read_tables(self, name: str, tables: Iterable[pa.Table]) -> Iterable[Row]:
         return self._cleaned(rows_of(name, tables, self.sides, self.numbers))
@@ -151,6 +151,15 @@ class Corpus:
     @property
     def files(self) -> list[Path]:
         return [path for group in self._groups for path in group]
+
+    @property
+    def names_files(self) -> bool:
+        """A data set's folder holds all its splits."""
+        return not isinstance(self.spec, Dataset)
+
+    @property
+    def hub_name(self) -> str:
+        return f"{self.spec.dataset}@{self.spec.revision or 'main'}" if isinstance(self.spec, Dataset) else ""
 
     @cached_property
     def commit(self) -> str | None:

@@ -18,7 +18,8 @@ _QUOTED_BY_A_WRITER = re.compile(r'"[^"]*(?:""[^"]*)+"')
 _ROWS_TO_JUDGE_QUOTING = 20
 
 
-def read_delimited(path: Path, table: Table, columns: Columns, is_csv: bool) -> Iterator[Row]:
+def read_delimited(path: Path, table: Table, columns: Columns, is_csv: bool, every_row: bool = False) -> Iterator[Row]:
+    """With `every_row`, a table of one column keeps its blank lines, which are empty cells."""
     delimiter = table.delimiter or ("," if is_csv else "\t")
     lines = split_lines(read_text(path, table.encoding), str(path))
     quoted = is_csv if table.quoted is None else table.quoted
@@ -36,7 +37,12 @@ def read_delimited(path: Path, table: Table, columns: Columns, is_csv: bool) -> 
 
     needed = max(source, target) + 1
     least = needed if table.ragged else max(needed, *(index + 1 for index, name in enumerate(names) if name))
+    keeps_lines = every_row and len(head) == 1
+    if keeps_lines and not has_header:
+        yield from ((line, "", "") for line in range(1, number))
     for line, row in cells if has_header else chain([first], cells):
+        if keeps_lines and not row:
+            row = [""]
         if len(row) != len(head):
             if not any(map(str.strip, row)):
                 continue
@@ -48,7 +54,7 @@ def read_delimited(path: Path, table: Table, columns: Columns, is_csv: bool) -> 
                     f"{path}, line {line}: {len(row)} columns, where line {number} has {len(head)}. Is there a "
                     f"{delimiter!r} inside a sentence? If only columns that you do not use vary, set `ragged: true`"
                 )
-        if not (has_header and row == head):  # files joined with `cat` repeat their header
+        if keeps_lines or not (has_header and row == head):  # files joined with `cat` repeat their header
             yield line, row[source], row[target]
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from seqloom.config.data import Dataset
 from seqloom.data.sources.columnar import BATCH_ROWS
-from seqloom.errors import SeqloomError
+from seqloom.errors import SeqloomError, service_error
 
 
 def local_folder(spec: Dataset) -> Path | None:
@@ -79,4 +79,4 @@ def _explaining(problem: str) -> Iterator[None]:
     except SeqloomError:
         raise
     except Exception as error:  # the library passes on those of pandas, Arrow, fsspec and HTTP as they are
-        raise SeqloomError(f"{problem}: {error}") from error
+        raise service_error(f"{problem}: {error}", error) from error

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ import torch
 
 from seqloom.config import HardwareConfig, RunConfig, check
 from seqloom.config.schema import flatten
+from seqloom.console import say
 from seqloom.errors import SeqloomError
 from seqloom.files import reading
-from seqloom.slurm import slurm
+from seqloom.slurm import slurm_with_retries
 
 # The launcher's variables, by the DeepSpeed keys that they stand for.
 _VARIABLES = {
@@ -129,11 +131,14 @@ def adopt_launcher() -> None:
             "accelerate launch started one process where several were asked for: "
             "add --multi_gpu, which works without GPUs too"
         )
-    if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        first = slurm("scontrol", "show", "hostnames", environment["SLURM_STEP_NODELIST"]).split()[0]
+    tasks = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
+    if tasks > 1 and _is_typed_in_srun_shell():
+        say(f"This shell is one of srun's {tasks} tasks, so one rank runs. `srun --overlap seqloom ...` starts all")
+    elif tasks > 1:
         tasks_here = len(environment["SLURM_GTIDS"].split(","))
         port = 20000 + (int(environment["SLURM_JOB_ID"]) * 7 + int(environment["SLURM_STEP_ID"])) % 10000
-        environment.setdefault("MASTER_ADDR", slurm("sinfo", "--all", "-hN", "-n", first, "-o", "%o").split()[0])
+        if "MASTER_ADDR" not in environment:
+            environment["MASTER_ADDR"] = _first_address(environment["SLURM_STEP_NODELIST"])
         environment.setdefault("MASTER_PORT", str(port))
         environment.update(
             RANK=environment["SLURM_PROCID"],
@@ -145,6 +150,24 @@ def adopt_launcher() -> None:
             threads = max(1, int(environment["SLURM_CPUS_ON_NODE"]) // tasks_here)
             environment["OMP_NUM_THREADS"] = str(threads)
             torch.set_num_threads(threads)
+
+
+def _is_typed_in_srun_shell() -> bool:
+    """Under `srun --pty bash` the other tasks have ended. A shell gives each command a process group of its own."""
+    if "SLURM_PTY_PORT" not in os.environ or os.getpgrp() == int(os.environ["SLURM_TASK_PID"]):
+        return False
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:  # the tasks of an srun inside that shell inherit its variables, but no terminal
+        return False
+    return True
+
+
+def _first_address(nodes: str) -> str:
+    if not shutil.which("scontrol"):
+        raise SeqloomError(f"there is no scontrol here to find the first of {nodes}: set MASTER_ADDR to its address")
+    first = slurm_with_retries("scontrol", "show", "hostnames", nodes).split()[0]
+    return slurm_with_retries("sinfo", "--all", "-hN", "-n", first, "-o", "%o").split()[0]
 
 
 def launcher_uses_deepspeed() -> bool:
