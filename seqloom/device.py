@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import resource
 import sys
 from collections.abc import Callable
@@ -19,6 +20,19 @@ from seqloom.errors import SeqloomError
 TRITON_NEEDS = "Triton, and a GPU of compute capability 8.0 or more"
 
 _BF16_GAIN = 1.2  # on a matmul. The casts around each take as much
+# Dense 16-bit TFLOPs per second, from the makers' data sheets. The first that matches a card's name holds.
+_RATED_TFLOPS = {
+    "B200": 2250,
+    "H[12]00 NVL": 835,
+    "H100 PCIe": 756,
+    "G?H[12]00": 989,
+    "A100": 312,
+    "L40S": 362,
+    "L4": 121,
+    "V100-SXM2": 125,
+    "T4": 65,
+    "MI300X": 1307,
+}
 
 
 class Cpu:
@@ -63,6 +77,10 @@ class Cpu:
         """
         fp32, bf16 = (_matmul_seconds(d_model, d_ff, dtype) for dtype in (torch.float32, torch.bfloat16))
         return ["bf16"] if fp32 > _BF16_GAIN * bf16 else []
+
+    def rated_flops(self, device: torch.device, dtype: torch.dtype) -> float | None:
+        """The peak FLOPs per second that its maker states, if known."""
+        return None
 
     def total_memory(self, device: torch.device, ranks_on_machine: int) -> float:
         return psutil.virtual_memory().total / ranks_on_machine
@@ -137,6 +155,11 @@ class Cuda(Cpu):
     def half_precisions(self, device: torch.device, d_model: int, d_ff: int) -> list[str]:
         has_bf16 = torch.version.hip or self.is_nvidia_ampere_or_newer(device)
         return ["bf16", "fp16"] if has_bf16 else ["fp16"]
+
+    def rated_flops(self, device: torch.device, dtype: torch.dtype) -> float | None:
+        name = self.name(device)
+        found = [1e12 * rated for pattern, rated in _RATED_TFLOPS.items() if re.search(rf"\b{pattern}\b", name)]
+        return found[0] if found and dtype != torch.float32 else None
 
     def total_memory(self, device: torch.device, ranks_on_machine: int) -> float:
         return torch.cuda.get_device_properties(device).total_memory

@@ -10,21 +10,24 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def serving(answer):
-    """`answer` takes a path and a JSON body, and returns a status and a JSON body. Yields the address."""
+    """`answer` takes a path and a JSON body, and returns a status and a JSON body or bytes. Yields the address."""
 
     class Handler(BaseHTTPRequestHandler):
         def respond(self):
             sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             sent = gzip.decompress(sent) if self.headers.get("Content-Encoding") == "gzip" else sent
             status, fields = answer(self.path, json.loads(sent) if self.command == "POST" and sent[:1] == b"{" else {})
-            body = json.dumps(fields).encode()
+            body = fields if isinstance(fields, bytes) else json.dumps(fields).encode()
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
+            if status == 404:
+                self.send_header("X-Error-Code", "EntryNotFound")
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body)
+            if self.command != "HEAD":
+                self.wfile.write(body)
 
-        do_GET = do_POST = do_PUT = respond
+        do_HEAD = do_GET = do_POST = do_PUT = respond
 
         def log_message(self, *_):
             pass
@@ -35,6 +38,25 @@ def serving(answer):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+class HubServer:
+    """The data set `team/text`, whose one file is the same in every commit."""
+
+    def __init__(self, text):
+        self.text, self.newest = text, "a" * 40
+
+    def __call__(self, path, _):
+        path = path.partition("?")[0]
+        file = {"type": "file", "path": "train.jsonl", "size": len(self.text), "oid": "c" * 40}
+        if "/resolve/" in path:
+            return (200, self.text) if path.endswith("/train.jsonl") else (404, {})
+        if "/paths-info/" in path:
+            return 200, []
+        if "/tree/" in path:
+            return (200, [file]) if re.search("/tree/[0-9a-f]{40}/?$", path) else (404, {})
+        commit = re.search("[0-9a-f]{40}", path)
+        return 200, {"id": "team/text", "sha": commit[0] if commit else self.newest}
 
 
 class WandbServer:

@@ -69,8 +69,8 @@ class Planted(Translator):
 
 
 if (card := os.environ.get("STAND_INS")) and __name__ != "__main__":
-    (until_exit := ExitStack()).enter_context(gpu_stand_ins(card))
-    search._LEAST_TIMEOUT_SECONDS, search._TIMEOUT_FACTOR = 10, 2
+    (until_exit := ExitStack()).enter_context(gpu_stand_ins(card, triton := "WITH_TRITON" in os.environ))
+    search._LEAST_TIMEOUT_SECONDS, search._TIMEOUT_FACTOR = 400 if triton else 10, 2
     search.Search._too_costly = lambda _, candidate: (
         search.Result(candidate, "skipped") if candidate.needs_compiler else None
     )

@@ -12,11 +12,13 @@ import torch
 from stand_ins import cuda_driver
 from support import ROOT, cli, metrics, random_sentences, train
 
+import seqloom
 from seqloom import SeqloomError, device
 from seqloom.batch import Batch, as_buffer, fix_shape, in_buffer, tensors_of
 from seqloom.config import HardwareConfig, ModelConfig, load_config
 from seqloom.device import BACKENDS, backend_of, training_device
 from seqloom.diagnosis import machine
+from seqloom.inference import translator as translating
 from seqloom.model.attention import prepare_attention
 from seqloom.trainer.engine import Engine, Ranks, resolve_hardware
 from seqloom.trainer.engine.hardware import describe
@@ -142,6 +144,28 @@ def test_the_probe_leaves_room_for_other_jobs_and_for_memory_gb():
         for most, share in ((16, 0.9 * 12 / 16), (6, 0.9 * 6 / 16)):
             BACKENDS["cuda"].limit_memory(CUDA, most * 2**30, 0.9)
             torch.cuda.set_per_process_memory_fraction.assert_called_with(pytest.approx(share), 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    [("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("NVIDIA A100-SXM4-80GB", 312), ("NVIDIA L40", None)],
+)
+def test_mfu_is_against_a_known_cards_rated_peak(name, tflops):
+    with cuda_driver():
+        torch.cuda.get_device_properties(CUDA).name = name
+        assert BACKENDS["cuda"].rated_flops(CUDA, torch.bfloat16) == (tflops and tflops * 1e12)
+        assert BACKENDS["cuda"].rated_flops(CUDA, torch.float32) is None
+
+
+def test_decoding_fills_a_gpus_spare_memory_unless_told_a_batch_size(trained, pairs, monkeypatch):
+    translator, lines = seqloom.load(trained), [source for source, _ in pairs[:400]]
+    expected, sizes, search = translator.translate(lines), [], translating.search
+    monkeypatch.setattr(
+        translating, "search", lambda *given, **more: sizes.append(len(given[2])) or search(*given, **more)
+    )
+    monkeypatch.setattr(BACKENDS["cpu"], "spare_memory", lambda _: 2**32)
+    assert translator.translate(lines) == expected and sizes == [400]
+    assert translator.translate(lines, batch_tokens=8192) == expected and len(sizes) > 2
 
 
 def test_a_gpu_is_timed_by_its_own_events(monkeypatch):

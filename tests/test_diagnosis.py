@@ -165,3 +165,9 @@ def test_attention_weights_are_those_that_the_model_uses():
 
 def test_a_character_that_no_font_has_is_shown_as_its_code():
     assert pictures._drawable(["a\U000f1234"])[0] == ["a\\U000f1234"]
+
+
+def test_a_picture_of_long_sentences_has_a_bounded_size():
+    labels = [f"piece{number}" for number in range(1024)]
+    figure = pictures.heatmaps({"all": (torch.eye(1024), labels, labels)}, "translation", "source")
+    assert max(figure.get_size_inches()) < 20 and len(figure.axes[0].get_xticklabels()) <= 60

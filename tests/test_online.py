@@ -6,7 +6,7 @@ import signal
 import sys
 
 import pytest
-from loopback import WandbServer, serving
+from loopback import HubServer, WandbServer, serving
 from support import cli, metrics, start_training, train_arguments
 
 ENDLESS = "train={steps: 100000, save_every: 100000, eval_every: 100000}"
@@ -61,6 +61,20 @@ def test_the_stop_button_saves_and_asks_for_no_requeue(server, corpus, tmp_path,
         server.stop_pressed = True
     assert process.returncode == 128 + signal.SIGINT and os.listdir(verdicts) == ["stopped"]  # noqa: PTH208
     assert server.ending(id_of(tmp_path / "run")) == {"exitcode": 255}
+
+
+@pytest.mark.slow
+def test_a_streamed_run_resumes_after_a_new_commit_to_its_data_set(tmp_path, pairs):
+    hub = HubServer("".join(json.dumps({"en": source, "de": target}) + "\n" for source, target in pairs[:300]).encode())
+    with serving(hub) as address:
+        variables = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hub"), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        data = "data={stream: true, train: {dataset: team/text, source: en, target: de}}"
+        for steps in (1, 2):
+            arguments = train_arguments(tmp_path / "run", data, f"train.steps={steps}")
+            result = cli("train", *arguments, env=os.environ | variables)
+            assert result.returncode == 0, result.stderr
+            hub.newest = "b" * 40
+    assert [row["step"] for row in metrics(tmp_path / "run")] == [1, 2]
 
 
 @pytest.mark.parametrize(("status", "exit_status"), [(429, 75), (404, 1)])

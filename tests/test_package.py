@@ -1,6 +1,8 @@
 import ast
 import os
+import subprocess
 import sys
+import tomllib
 
 import pytest
 from support import ROOT, cli, metrics
@@ -64,3 +66,18 @@ def test_the_installed_demo_reaches_90_bleu_outside_the_checkout(tmp_path, origi
     assert cli("train", "demo", **installed).returncode == 0
     assert metrics(tmp_path / "runs/demo")[-1]["valid/bleu"] > 90
     assert cli("translate", "runs/demo", stdin="March 3, 1987", **installed).stdout == "一九八七年三月三日\n"
+
+
+@pytest.mark.slow
+def test_the_lowest_allowed_versions_work(tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    required = [*project["dependencies"], *project["optional-dependencies"]["export"]]
+    python = tmp_path / "bin/python"
+    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
+    lowest = [each.replace(">=", "==") for each in required]
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "--only-binary=:all:", *lowest, "pytest"], check=True)
+    some = ["cli", "config", "sources", "stored", "export", "diagnosis", "training"]
+    tests = [f"tests/test_{name}.py" for name in some]
+    subprocess.run(
+        [python, "-m", "pytest", "-q", "-x", *tests], cwd=ROOT, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True
+    )

@@ -36,7 +36,7 @@ def test_the_run_folder_and_its_metrics(tmp_path, corpus):
         assert min(row["train/loss"], row["train/grad_norm"], row["speed/tokens_per_s"]) > 0
         assert (row["run/ranks"], row["run/zero_stage"], row["run/accumulation"]) == (1, 0, 1)
     left_open = {key for key, value in config.hardware if value == "auto"}
-    assert left_open == {"device", "trial", "attention", "compile", "cuda_graphs"}  # so that it suits any other card
+    assert left_open == {"device", "trial", "attention", "triton", "compile", "cuda_graphs"}  # to suit any other card
     assert saved_steps(out)[-3:] == [10, 12, 13] and len(saved_steps(out)) <= 4
     assert {path.name for path in (out / "model").iterdir()} == {"model.safetensors", "tokenizer.model", "config.json"}
     assert len({path.stat().st_mode for path in (out / "model").iterdir()}) == 1

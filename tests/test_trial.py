@@ -90,6 +90,16 @@ def test_the_fastest_that_agrees_is_kept_though_it_builds_on_a_slower_one(tmp_pa
     assert (written.precision, written.cuda_graphs, written.device) == ("bf16", "auto", "auto")
 
 
+@pytest.mark.slow
+def test_the_triton_kernels_are_checked_like_any_candidate(tmp_path, corpus, monkeypatch):
+    """In fp16, as Triton's interpreter has no bf16."""
+    monkeypatch.setenv("WITH_TRITON", "1")
+    result = on_a_card(tmp_path, *corpus, "hardware.precision=fp16", "train.steps=1", faults={})
+    assert result.returncode == 0, result.stderr
+    rows = {name: outcome for name, outcome in rows_of(result.stderr).items() if "Triton" in name}
+    assert [name.split(", ")[2] for name in rows] == ["triton", "flash"] and set(rows.values()) == {"slower"}
+
+
 @pytest.fixture(scope="module")
 def overflowing(trained, tmp_path_factory):
     """The same function as `trained`, with activations beyond fp16 inside one feed-forward block, as Flan-T5 has."""

@@ -69,7 +69,8 @@ class Meters:
 
     @cached_property
     def _peak(self) -> float:
-        return matmul_peak(self.engine.ranks.device, self.engine.hardware.dtype)
+        device, dtype = self.engine.ranks.device, self.engine.hardware.dtype
+        return backend_of(device).rated_flops(device, dtype) or matmul_peak(device, dtype)
 
 
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
