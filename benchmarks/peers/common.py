@@ -213,14 +213,14 @@ def _gpu_mb(process):
     return sum(each.usedGpuMemory or 0 for each in users if each.pid == process.pid) / 2**20
 
 
-def python_for(work, name, *packages):
-    """That of an environment of its own, with the same torch as ours."""
+def python_for(work, name, *packages, same_torch=True):
+    """That of an environment of its own."""
     if not Limits.may_install:
         return sys.executable
     folder = work / f"env-{name}"
     if not (folder / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        wanted = f"torch=={torch.__version__.partition('+')[0]}", *packages
+        wanted = [*packages, f"torch=={torch.__version__.partition('+')[0]}"] if same_torch else packages
         subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *wanted], check=True)
         (folder / "installed").touch()
     return folder / "bin/python"

@@ -38,7 +38,8 @@ NAMES = {
 
 
 def program(work):
-    return python_for(work, "eole", "eole==0.6.4", "aiohttp"), "-m", "eole.bin.main"
+    """It has the newest torch that it accepts."""
+    return python_for(work, "eole", "eole==0.6.4", "aiohttp", same_torch=False), "-m", "eole.bin.main"
 
 
 def train(job, folder, threads, tuned=True, seed=1, report_every=1, until=None, alone_from=None, **training):

@@ -37,6 +37,7 @@ class Measurer:
     def __init__(self, workload: Workload, ranks: Ranks) -> None:
         self._workload, self._ranks = workload, ranks
         self._engine: Engine | None = None
+        self._graph_outputs: Tensor | None = None  # must not be freed while the engine's graphs can be replayed
         self._until_done = ExitStack()
 
     def fingerprint(self, hardware: Hardware) -> Fingerprint:
@@ -85,7 +86,7 @@ class Measurer:
         # With CUDA graphs the first is recorded, so the second shows a replay on sentences that lie elsewhere.
         first, second = (self._update([_with_other_labels(self._batch(pairs, each))]) for each in (rows[::-1], rows))
         engine.model.scale_dropout(0)
-        with _watching_gradients(engine) as gradients, _watching_activations(engine) as activations:
+        with _watching_gradients(engine) as sketches, _watching_activations(engine) as activations:
             for scale in _FP16_SCALES if engine.loss_scale else [1.0]:
                 _step(engine, 1, first, 0.0, scale)
                 loss, grad_norm = _step(engine, 1, second, 0.0, scale)
@@ -95,12 +96,14 @@ class Measurer:
             engine.optimizer.reset()
             loss, grad_norm = _step(engine, 1, second, _CHECK_LR, scale)
             step_norm = float((_weight_sketches(engine) - before).norm())
+        gradients = (sketches / scale).cpu().numpy()  # now, since replays of a CUDA graph go on writing to them
+        self._graph_outputs = sketches
         engine.model.scale_dropout(1)
         losses = [_step(engine, step, second, 0.0, scale)[0] for step in (1, 2, 3)]
         return Fingerprint(
             loss=loss,
             names=list(learning(engine.model)),
-            gradients=(gradients / scale).cpu().numpy(),
+            gradients=gradients,
             grad_norm=grad_norm,
             step_norm=step_norm,
             fresh_dropout=bool(engine.model.dropouts()) and losses[1] != losses[2],
