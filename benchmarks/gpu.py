@@ -2,7 +2,8 @@
 
 It installs nothing and needs no network. DATA holds news-en-de/ and multi30k/; without it, only `trial`, `tests`,
 `bench` and `profile` run. The report is rewritten after each measurement, and names whatever failed, was skipped or
-was not reached in time. Without a GPU this is a rehearsal, on the CPU and at toy sizes.
+was not reached in time. Most measurements start up side by side, and each is timed while the others are paused.
+Without a GPU this is a rehearsal, on the CPU and at toy sizes.
 """
 
 import argparse
@@ -11,8 +12,9 @@ import os
 import platform
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
@@ -38,7 +40,7 @@ JOBS = {
 }
 OURS = {
     "seqloom": [TRIAL],
-    "seqloom, compiled only": [EAGER, "hardware.compile=true"],
+    "seqloom, compiled": [EAGER, "hardware.compile=true"],
     "seqloom, eager": [EAGER],
     "fp32": [EAGER, "hardware.precision=fp32"],
 }
@@ -49,8 +51,17 @@ PEERS = {
     "Eole, compiled": ("eole", partial(eole.updates, torch_compile=True)),
     "Eole, pure bf16": ("optimi", partial(eole.updates, use_amp=False)),
 }
-WARMED = [(name, "Seq2SeqTrainer, compiled") for name in ("base", "big")]
+# The GB that seqloom and a peer are expected to take. They decide only what starts side by side.
+EXPECTED_GB = {"base": (14, 34), "base-4k": (5, 10), "big": (24, 56)}
+CARD_GB = torch.cuda.get_device_properties(0).total_memory / 2**30 if CUDA else 80
+MOST_AT_ONCE = 6 if CUDA else 2
 sections, measured = {}, {}  # by title: text; by job and system: tokens per second, MB and seconds
+
+
+@dataclass(frozen=True)
+class Measurement:
+    take: Callable[[], object]  # gives a section's text, or a row of a speed table
+    gb: float = CARD_GB  # the whole card is for one that must run alone
 
 
 class Skipped(Exception):
@@ -91,20 +102,16 @@ def trial(name="base"):
 
 
 def tests():
-    """Nothing here is timed, so the compilers fill their caches meanwhile."""
-    workers = ["-n", "6"] if CUDA and find_spec("xdist") else []
-    command = [sys.executable, "-m", "pytest", ROOT / "tests/test_cuda.py", "-m", "cuda", "-rsf", "--tb=short", "-q"]
-    with ThreadPoolExecutor() as pool:
-        for at, (name, system) in enumerate(WARMED if ARGUMENTS.data else ()):
-            job = replace(job_of(name), batch_tokens=2048, warm=0, timed=2, every=1)
-            pool.submit(updates, system, job, ARGUMENTS.work / f"warming-{at}")
-        return run([*command, "--show-capture=no", *workers], THREADS, shown=0, TORCH_COMPILE_DISABLE="0").text()
+    workers = ["-n", "8"] if CUDA and find_spec("xdist") else []
+    files = [ROOT / "tests/test_cuda.py", ROOT / "tests/test_triton.py"]
+    command = [sys.executable, "-m", "pytest", *files, "-m", "cuda", "-rsf", "--tb=short", "-q", "--show-capture=no"]
+    return run([*command, *workers], THREADS, shown=0, TORCH_COMPILE_DISABLE="0").text()
 
 
 def throughput(name, system):
     job = job_of(name)
-    result, reports = updates(system, job, ARGUMENTS.work / "scratch")
-    measured.setdefault(name, {})[system] = speed_of(reports, job.warm // job.every), result.peak_mb, result.seconds
+    result, reports = updates(system, job, Path(mkdtemp(dir=ARGUMENTS.work)))
+    return speed_of(reports, job.warm // job.every), result.peak_mb, result.seconds
 
 
 def on_random_tokens():
@@ -147,7 +154,7 @@ def decoding():
     run([sys.executable, "-m", "seqloom", "export", folder, export, "--format=hf", "--force"], THREADS)
     (mine, seconds), (theirs, others) = (
         ours.translate(folder, source, THREADS, beam),
-        hugging_face.translate(ARGUMENTS.work, export, source, THREADS, beam),
+        hugging_face.translate(ARGUMENTS.work, export, source, THREADS, beam, 16_384 if CUDA else 1024),
     )
     same = sum(map(str.__eq__, mine, theirs)) / len(mine)
     return f"seqloom {seconds:.1f} s, generate {others:.1f} s: {others / seconds:.2f}x (target 5x); {same:.0%} the same"
@@ -159,12 +166,19 @@ def parts():
     compiled = [system for system in PEERS if system not in first]
 
     def runs(names, systems):
-        return {f"{name}: {system}": partial(throughput, name, system) for name in names for system in systems}
+        return {
+            f"{name}: {system}": Measurement(
+                partial(throughput, name, system), EXPECTED_GB[name][system in PEERS or system == "fp32"]
+            )
+            for name in names
+            for system in systems
+        }
 
-    each = {name: {name: measure} for name, measure in (("trial", trial), ("tests", tests), ("profile", profile))}
-    each |= {name: {f"{name}: trial": partial(trial, name)} | runs([name], first) for name in JOBS}
-    each |= {"compiled": runs(JOBS, compiled), "modes": runs(["base"], ["fp32", "seqloom, compiled only"])}
-    return each | {measure.__name__: {measure.__name__: measure} for measure in (quality, decoding, bench)}
+    each = {"trial": {"trial": Measurement(trial)}, "tests": {"tests": Measurement(tests, CARD_GB / 2)}}
+    each |= {"profile": {"profile": Measurement(profile)}}
+    each |= {name: {f"{name}: trial": Measurement(partial(trial, name))} | runs([name], first) for name in JOBS}
+    each |= {"compiled": runs(JOBS, compiled), "modes": runs(["base"], ["fp32", "seqloom, compiled"])}
+    return each | {take.__name__: {take.__name__: Measurement(take)} for take in (quality, decoding, bench)}
 
 
 def speed_tables():
@@ -195,19 +209,40 @@ def write_report(left):
     ARGUMENTS.report.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
+def keep(title, future):
+    """Returns whether it failed before the time ran out."""
+    try:
+        found = future.result()
+    except Skipped as reason:
+        sections["Skipped"] = f"{sections.get('Skipped', '')}{title}: {reason}\n"
+    except Failed as error:
+        sections[f"{title}: FAILED"] = str(error)
+        return time.perf_counter() < Limits.deadline
+    else:
+        if isinstance(found, str):
+            sections[title] = found
+        else:
+            name, _, system = title.partition(": ")
+            measured.setdefault(name, {})[system] = found
+    return False
+
+
 def main():
-    left = {title: measure for part in ARGUMENTS.parts or parts() for title, measure in parts()[part].items()}
-    failed = False
-    while left and time.perf_counter() < Limits.deadline:
-        print(title := next(iter(left)), file=sys.stderr, flush=True)
-        try:
-            if text := left.pop(title)():
-                sections[title] = text
-        except Skipped as reason:
-            sections["Skipped"] = f"{sections.get('Skipped', '')}{title}: {reason}\n"
-        except Failed as error:
-            sections[f"{title}: FAILED"], failed = str(error), failed or time.perf_counter() < Limits.deadline
-        write_report(left)
+    left = {title: each for part in ARGUMENTS.parts or parts() for title, each in parts()[part].items()}
+    running, failed = {}, False
+    if ARGUMENTS.data:
+        corpus("news")  # before several threads ask for it
+    with ThreadPoolExecutor(MOST_AT_ONCE) as pool:
+        while running or (left and time.perf_counter() < Limits.deadline):
+            for title, each in list(left.items()):
+                fits = sum(gb for _, gb in running.values()) + each.gb <= CARD_GB and len(running) < MOST_AT_ONCE
+                if (running and not fits) or time.perf_counter() >= Limits.deadline:
+                    break
+                print(title, file=sys.stderr, flush=True)
+                running[pool.submit(left.pop(title).take)] = title, each.gb
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                failed |= keep(running.pop(future)[0], future)
+            write_report(left)
     print(ARGUMENTS.report)
     return failed
 

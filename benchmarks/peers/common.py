@@ -213,14 +213,14 @@ def _gpu_mb(process):
     return sum(each.usedGpuMemory or 0 for each in users if each.pid == process.pid) / 2**20
 
 
-def python_for(work, name, *packages, same_torch=True):
-    """That of an environment of its own."""
+def python_for(work, name, *packages, python=None):
+    """That of an environment of its own. It has our Python and torch, unless another `python` is named."""
     if not Limits.may_install:
         return sys.executable
     folder = work / f"env-{name}"
     if not (folder / "installed").exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        wanted = [*packages, f"torch=={torch.__version__.partition('+')[0]}"] if same_torch else packages
+        subprocess.run([python or sys.executable, "-m", "venv", folder], check=True)
+        wanted = packages if python else [*packages, f"torch=={torch.__version__.partition('+')[0]}"]
         subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *wanted], check=True)
         (folder / "installed").touch()
     return folder / "bin/python"

@@ -1,5 +1,6 @@
 """Eole, through `eole train` and `eole predict`."""
 
+import os
 import re
 import shutil
 from dataclasses import replace
@@ -38,8 +39,9 @@ NAMES = {
 
 
 def program(work):
-    """It has the newest torch that it accepts."""
-    return python_for(work, "eole", "eole==0.6.4", "aiohttp", same_torch=False), "-m", "eole.bin.main"
+    """Its tokenizer has no build for our Python, and it accepts only an older torch."""
+    python = os.environ.get("EOLE_PYTHON", "python3.12")
+    return python_for(work, "eole", "eole==0.6.4", "aiohttp", python=python), "-m", "eole.bin.main"
 
 
 def train(job, folder, threads, tuned=True, seed=1, report_every=1, until=None, alone_from=None, **training):
