@@ -1,9 +1,10 @@
 PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow lint gpu docs pins
+.PHONY: demo test test-processes test-slow lint gpu docs pins
 
 demo: $(VENV)/.base
 	$(BIN)/seqloom train demo
@@ -13,7 +14,10 @@ demo: $(VENV)/.base
 	done
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
+	$(PYTEST) --dist=loadfile -m 'not processes and not slow'
+
+test-processes: $(VENV)/.dev
+	$(PYTEST) --dist=loadfile -m 'processes and not slow'
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow

@@ -4,6 +4,7 @@ DATA holds news-en-de/. It needs no GPU.
 """
 
 import sys
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,13 +12,14 @@ from time import thread_time
 
 import torch
 
-from seqloom.batch import PAD, fix_shape, tensors_of
+from seqloom.batch import fix_shape, tensors_of
 from seqloom.config import load_config
 from seqloom.data.loader import load_updates
+from seqloom.data.pairs import Pairs
 from seqloom.data.plan import Position
-from seqloom.model.attention import prepare_attention
+from seqloom.model.kernels.attention import prepare_attention
 from seqloom.model.kernels.bins import TILE
-from seqloom.trainer.dry_run import DryRun
+from seqloom.trainer.plan.experiment import prepare_experiment
 
 UPDATES = 500
 
@@ -36,11 +38,12 @@ def shape_of(batch):
 
 
 def rows(run, batch_tokens):
-    options = {"batch_tokens": batch_tokens, "micro_tokens": 10**6, "share": 0, "shares": 1, "fill": fix_shape}
-    updates = islice(load_updates(run.data.windows(1, Position()), **options), UPDATES)
+    options = {"batch_tokens": batch_tokens, "micro_tokens": 10**6, "rank": 0, "ranks": 1}
+    collate = partial(Pairs.batch, start_id=run.vocabulary.start_id, fill=fix_shape)
+    updates = islice(load_updates(run.data.windows(1, Position()), collate, **options), UPDATES)
     batches = [update.batches[0] for update in updates]
-    ids = torch.cat([side.ids for batch in batches for side in (batch.source, batch.target)])
-    real = float((ids != PAD).float().mean())
+    is_real = torch.cat([side.is_real for batch in batches for side in (batch.source, batch.target)])
+    real = float(is_real.float().mean())
     needed = sum(int((batch.source.lengths**2).sum()) for batch in batches)
     for kernel in ("flash", "sdpa", "flex"):
         began = thread_time()
@@ -55,7 +58,7 @@ if __name__ == "__main__":
     news = Path(sys.argv[1]) / "news-en-de"
     with TemporaryDirectory() as cache:
         text = f"data.train.source={news}/*.en", f"data.train.target={news}/*.de"
-        run, _ = DryRun.of(load_config("base", [*text, "data.vocab_size=32000", f"data.cache={cache}"]))
+        run, _ = prepare_experiment(load_config("base", [*text, "data.vocab_size=32000", f"data.cache={cache}"]))
         print("| Tokens in an update | Not filler | Kernel | Shapes | Tile use | Building bins |")
         print("|---|---|---|---|---|---|")
         for batch_tokens in (25_000, 4096):

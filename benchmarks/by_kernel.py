@@ -8,17 +8,19 @@ from time import perf_counter
 import torch
 from torch.autograd import DeviceType
 
+import seqloom
 from seqloom.config import load_config
-from seqloom.trainer.bench import training
+from seqloom.trainer.bench import LEARNING_RATE, training
+from seqloom.trainer.engine.step_queue import StepQueue
 
 GPU = torch.cuda.is_available()
-WARM, TIMED, PROFILED = (60, 30, 5) if GPU else (2, 2, 2)
+WARM, TIMED, PROFILED = (200, 50, 5) if GPU else (2, 2, 2)
 
 
 def milliseconds(engine, updates, count):
-    began = perf_counter()
-    for update in islice(updates, count):
-        engine.step(1, update)
+    began, queue = perf_counter(), StepQueue(engine)
+    for step, update in enumerate(islice(updates, count), 1):
+        queue.push(step, update, LEARNING_RATE, stop=False, wait=step == count)
     return 1000 * (perf_counter() - began) / count
 
 
@@ -37,6 +39,7 @@ def print_profile(engine, updates, shown=25):
 
 
 if __name__ == "__main__":
+    seqloom.tune_allocator()
     with training(load_config(sys.argv[1], sys.argv[2:])) as started:
         milliseconds(*started, WARM)
         print_profile(*started)

@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import time
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,7 +19,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import sentencepiece
 
+from seqloom.batch import round_tokens
 from seqloom.data.loader import load_updates
+from seqloom.data.pairs import Pairs
 from seqloom.data.plan import Position
 from seqloom.data.store import Store
 
@@ -72,7 +75,8 @@ def bare_seconds(paths, model):
 
 def loader(store, cursor=0, ranks=1, batch_tokens=25_000):
     windows = store.windows(1, Position(cursor))
-    return load_updates(windows, batch_tokens=batch_tokens, micro_tokens=60_000, share=ranks // 2, shares=ranks)
+    collate = partial(Pairs.batch, start_id=1, fill=round_tokens)
+    return load_updates(windows, collate, batch_tokens=batch_tokens, micro_tokens=60_000, rank=ranks // 2, ranks=ranks)
 
 
 def first_update_seconds(folder, share):

@@ -14,7 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
@@ -105,11 +105,13 @@ def tests():
     workers = ["-n", "8"] if CUDA and find_spec("xdist") else []
     files = [ROOT / "tests/test_cuda.py", ROOT / "tests/test_triton.py"]
     command = [sys.executable, "-m", "pytest", *files, "-m", "cuda", "-rsf", "--tb=short", "-q", "--show-capture=no"]
-    return run([*command, *workers], THREADS, shown=0, TORCH_COMPILE_DISABLE="0").text()
+    return run([*command, *workers], 1, shown=0, TORCH_COMPILE_DISABLE="0").text()
 
 
 def throughput(name, system):
     job = job_of(name)
+    if system == "seqloom" and CUDA:  # its updates are short, and it captures a graph for each shape that it meets
+        job = replace(job, warm=3 * job.warm, timed=3 * job.timed)
     result, reports = updates(system, job, Path(mkdtemp(dir=ARGUMENTS.work)))
     return speed_of(reports, job.warm // job.every), result.peak_mb, result.seconds
 
@@ -132,14 +134,17 @@ def profile():
 def quality():
     text, folder, lines = corpus("multi30k-de"), ARGUMENTS.work / "small", []
     source, reference = text.sides["test"]
-    runs = {"eager, all its updates (the CPU's BLEU is 40.3)": [EAGER, f"train.steps={4000 if CUDA else 4}"]}
-    runs |= dict.fromkeys(("cold cache", "warm cache (38 in 30 s)"), (TRIAL, f"train.steps={1500 if CUDA else 4}"))
-    cache = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME"), mkdtemp(dir=ARGUMENTS.work))
+    runs = dict.fromkeys(("cold cache", "warm cache (38 in 30 s)"), (TRIAL, f"train.steps={1500 if CUDA else 4}"))
+    runs["all its updates (the CPU's BLEU is 40.3)"] = TRIAL, f"train.steps={4000 if CUDA else 4}"
+    variables = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"
+    cache = dict.fromkeys(variables, mkdtemp(dir=ARGUMENTS.work))
     for name, settings in runs.items():
-        seconds = ours.train("small", folder, THREADS, *text.files(), "wandb.mode=disabled", *settings, **cache).seconds
+        training = ours.train("small", folder, THREADS, *text.files(), "wandb.mode=disabled", *settings, **cache)
         evaluate = [sys.executable, "-m", "seqloom", "evaluate", folder, "--source", source, "--reference", reference]
         bleu = json.loads(run([*evaluate, "--json", f"--beam={5 if CUDA else 1}"], THREADS).text(1))["bleu"]
-        lines.append(f"{name}: {seconds:.0f} s, BLEU {bleu:.1f} on test2016")
+        lines.append(f"{name}: {training.seconds:.0f} s, BLEU {bleu:.1f} on test2016")
+        timeline = [f"  {second:5.1f} s  {line.strip()}" for second, line in training.lines if "  loss " not in line]
+        lines += [*timeline, "  " + [line for _, line in training.lines if "  loss " in line][-1].strip()]
     return "\n".join(lines)
 
 
@@ -179,6 +184,11 @@ def parts():
     each |= {name: {f"{name}: trial": Measurement(partial(trial, name))} | runs([name], first) for name in JOBS}
     each |= {"compiled": runs(JOBS, compiled), "modes": runs(["base"], ["fp32", "seqloom, compiled"])}
     return each | {take.__name__: {take.__name__: Measurement(take)} for take in (quality, decoding, bench)}
+
+
+def choices():
+    """The parts, and each measurement by its own title."""
+    return {title: {title: each} for part in parts().values() for title, each in part.items()} | parts()
 
 
 def speed_tables():
@@ -228,7 +238,8 @@ def keep(title, future):
 
 
 def main():
-    left = {title: each for part in ARGUMENTS.parts or parts() for title, each in parts()[part].items()}
+    asked = [pair for part in ARGUMENTS.parts or parts() for pair in choices()[part].items()]
+    left = dict(sorted(asked, key=lambda pair: not pair[0].endswith("trial")))  # each trial needs the whole card
     running, failed = {}, False
     if ARGUMENTS.data:
         corpus("news")  # before several threads ask for it
@@ -249,13 +260,13 @@ def main():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts())}")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts())}; or one row, as 'base: Eole'")
     parser.add_argument("--data", type=lambda path: Path(path).absolute())
     parser.add_argument("--report", type=Path, default="runs/gpu/report.md")
     parser.add_argument("--work", type=lambda path: Path(path).absolute(), default="runs/gpu")
     parser.add_argument("--minutes", type=float, default=8, help="by which it has ended")
     ARGUMENTS = parser.parse_args()
-    if unknown := set(ARGUMENTS.parts) - parts().keys():
+    if unknown := set(ARGUMENTS.parts) - choices().keys():
         parser.error(f"no part is named {unknown.pop()}")
     for folder in (ARGUMENTS.work, ARGUMENTS.report.parent):
         folder.mkdir(parents=True, exist_ok=True)

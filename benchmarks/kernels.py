@@ -41,7 +41,7 @@ def attend(tokens, kernel=attention.TritonAttention):
 
 def normalise(tokens):
     def function(x, weight, bias):
-        return norm.norm_with_skip(x, weight, bias, 1e-5, x.dtype)[1]
+        return norm.norm_with_residual(x, weight, bias, 1e-5, x.dtype)[1]
 
     return forward_and_backward(function, randn(tokens, 512), *(randn(512, dtype=torch.float32) for _ in range(2)))
 

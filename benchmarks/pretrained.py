@@ -16,8 +16,8 @@ import seqloom
 from seqloom.batch import Batch
 from seqloom.config import load_config
 from seqloom.data.text import read_lines
-from seqloom.inference.metrics import Bleu
-from seqloom.trainer.dry_run import DryRun
+from seqloom.metrics.bleu import Bleu
+from seqloom.trainer.plan.experiment import prepare_experiment
 
 MODEL, PREFIX = "google-t5/t5-small", "translate English to German:"
 LINES, BATCH_TOKENS = 300, 2048
@@ -45,16 +45,17 @@ def agreement():
     same = sum([each - 1 for each in ids] == wanted for ids, wanted in zip(encoded[0], theirs, strict=True))
     print(f"{same} of {LINES} lines are cut alike")
 
-    batches = [Batch.from_lists([source], [target]) for source, target in zip(*encoded, strict=True)][::5]
+    start_id = translator.vocabulary.start_id
+    batches = [Batch.from_lists([a], [b], start_id=start_id) for a, b in zip(*encoded, strict=True)][::5]
     inputs = [
         {"input_ids": each.source.ids[None] - 1, "decoder_input_ids": each.target.ids[None] - 1} for each in batches
     ]
-    model, gaps = translator.model, {"ours": [], "ours with the search's faster products": []}
+    model, gaps = translator.model, {"ours": [], "ours with the search's faster matmuls": []}
     for batch, arguments in zip(batches, inputs, strict=True):
         wanted = stock(**arguments).logits[0]
         for name, mode in zip(gaps, (torch.no_grad, torch.inference_mode), strict=True):
             with mode():
-                gaps[name].append(float((model.logits(model.states(batch))[:, 1:] - wanted).abs().max()))
+                gaps[name].append(float((model.logits(model.hidden_states(batch))[:, 1:] - wanted).abs().max()))
     for name, each in gaps.items():
         within = sum(gap <= 1e-4 for gap in each)
         print(f"transformers' logits and {name}: {max(each):.1e} apart at most; within 1e-4 in {within} of {len(each)}")
@@ -77,7 +78,7 @@ def tuning():
 def speed():
     """T5 has the same dropout everywhere, so ours does too."""
     settings, warm, steps = [*tuning_settings(), "model.attention_dropout=0.1", "model.ff_dropout=0.1"], 4, 10
-    pairs = DryRun.of(load_config("finetune", settings))[0].prepared.store.pairs
+    pairs = prepare_experiment(load_config("finetune", settings))[0].prepared.store.pairs
     job = {"kind": "T5ForConditionalGeneration", "settings": MODEL} | hugging_face.translation_job(
         pairs, BATCH_TOKENS, 1
     )
@@ -103,7 +104,7 @@ def exports():
     for name, searches in found.items():
         same = sum(map(str.__eq__, searches[0][0], found["seqloom"][0][0])) / len(searches[0][0])
         print(
-            f"| {name} | {same:.1%} |", *(f"{scorer.bleu(lines):.2f} | {seconds:.1f} |" for lines, seconds in searches)
+            f"| {name} | {same:.1%} |", *(f"{scorer.score(lines):.2f} | {seconds:.1f} |" for lines, seconds in searches)
         )
 
 

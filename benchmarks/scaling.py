@@ -53,20 +53,22 @@ def speed(overrides: list[str]) -> bool:
 def saving(overrides: list[str]) -> bool:
     """What the loop waits for at each save, and at worst loses to the writing thread, against the time between."""
     import seqloom
-    from seqloom.trainer.checkpoint import CheckpointWriter
+    from seqloom.trainer.checkpoint.writer import CheckpointWriter
+    from seqloom.trainer.loop import Trainer
 
-    def timed(name: str) -> list[tuple[float, float]]:
-        method, spans = getattr(CheckpointWriter, name), []
+    def timed(owner: type, name: str) -> list[tuple[float, float]]:
+        method, spans = getattr(owner, name), []
 
-        def wrapper(*arguments: object) -> None:
+        def wrapper(*arguments: object, **options: object) -> None:
             began = perf_counter()
-            method(*arguments)
+            method(*arguments, **options)
             spans.append((began, perf_counter() - began))
 
-        setattr(CheckpointWriter, name, wrapper)
+        setattr(owner, name, wrapper)
         return spans
 
-    saves, writes = timed("save"), timed("_write")
+    saves, writes = timed(Trainer, "_save"), timed(CheckpointWriter, "_write")
+    seqloom.tune_allocator()
     with TemporaryDirectory() as out:
         seqloom.train("small", *overrides, f"out={out}", "train.steps=400")
     interval = saves[-1][0] - saves[0][0]

@@ -15,13 +15,14 @@ from peers.common import speed_of, spread
 from PIL import Image
 
 import seqloom
-from seqloom.batch import BOS, EOS
 from seqloom.config import load_config
 from seqloom.config.data import Table
-from seqloom.inference.metrics import as_line
+from seqloom.data.tokenizers.subword import SPECIAL_IDS
+from seqloom.metrics import format_scores
 from seqloom.tasks import find_task
-from seqloom.trainer.dry_run import DryRun
+from seqloom.trainer.plan.experiment import prepare_experiment
 
+_, BOS, EOS, _ = SPECIAL_IDS
 PRESETS = {"classify": "classify", "tag": "tag", "lm": "lm", "image": "vit"}
 
 
@@ -61,8 +62,8 @@ def settings(task):
 
 
 def examples(task, path):
-    reader = find_task(task).reader(load_config(PRESETS[task]).model)
-    corpus = reader.open("data", "1", Table(path=path, **columns(task)))
+    definition = find_task(task)(load_config(PRESETS[task]).model)
+    corpus = definition.open_corpus("data", "1", Table(path=path, **columns(task)))
     return list(zip(*(row[1:] for shard in corpus.shards for row in shard.rows()), strict=True))
 
 
@@ -127,9 +128,9 @@ def quality(task):
         out = ARGUMENTS.work / f"task-{task}-{seed}"
         seconds = ours.train(PRESETS[task], out, ARGUMENTS.threads, *settings(task), f"seed={seed}").seconds
         model = seqloom.load(out)
-        print(f"{task}, seed {seed}, {seconds:.0f} s: {as_line(model.evaluate(test))}", flush=True)
+        print(f"{task}, seed {seed}, {seconds:.0f} s: {format_scores(model.evaluate(test))}", flush=True)
     if baseline := {"classify": tf_idf, "tag": most_frequent_tag, "lm": kneser_ney}.get(task):
-        print(f"{baseline.__name__}: {as_line(baseline(examples(task, train), examples(task, test), model))}")
+        print(f"{baseline.__name__}: {format_scores(baseline(examples(task, train), examples(task, test), model))}")
 
 
 def peer_job(task, trial):
@@ -142,7 +143,7 @@ def peer_job(task, trial):
     }
     job = {"batch_size": round(trial.config.train.batch_tokens / pairs.lengths[:, 1].mean()), "smoothing": 0.0}
     if task == "image":
-        batch, size = pairs.batch(np.arange(len(pairs))), model.image_size
+        batch, size = pairs.batch(np.arange(len(pairs)), 0), model.image_size
         pixels = (batch.features / 127.5 - 1).view(len(pairs), model.channels, size, size)
         rows = [
             {"pixel_values": each.clone(), "labels": int(label) - 1}
@@ -155,7 +156,7 @@ def peer_job(task, trial):
         ids, labels = ([BOS, *target],) * 2 if task == "lm" else (source, target[0] - 1)
         if task == "tag":
             tags = iter(target)
-            labels = [next(tags) - 1 if begins else -100 for begins in vocabulary.source.begins_word[source]]
+            labels = [next(tags) - 1 if begins else -100 for begins in vocabulary.source.word_starts[source]]
         return {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels}
 
     kinds = {"classify": "EuroBertForSequenceClassification", "tag": "EuroBertForTokenClassification"}
@@ -170,7 +171,7 @@ def speed(task, warm=10, steps=50):
     same = ["train.optimizer=adam", "train.lr=1e-3", "model.dropout=0", "train.label_smoothing=0"]
     overrides = [*settings(task), *same, "data.subword_sampling=0", f"data.cache={ARGUMENTS.work / 'cache'}"]
     job, work, threads = (
-        peer_job(task, DryRun.of(load_config(PRESETS[task], overrides))[0]),
+        peer_job(task, prepare_experiment(load_config(PRESETS[task], overrides))[0]),
         ARGUMENTS.work,
         ARGUMENTS.threads,
     )

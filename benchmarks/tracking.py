@@ -11,9 +11,9 @@ from time import perf_counter, thread_time
 import psutil
 
 import seqloom
-from seqloom.tracking import session
-from seqloom.tracking.artifacts import Uploader
-from seqloom.tracking.dashboard import Dashboard
+from seqloom.tracking.wandb import session
+from seqloom.tracking.wandb.artifacts import Uploader
+from seqloom.tracking.wandb.sink import WandbSink
 from seqloom.trainer.loop import Trainer
 from seqloom.trainer.meters import Meters
 
@@ -25,10 +25,10 @@ training = {}
 def count(owner, *names):
     for name in names:
 
-        def wrapper(*arguments, _name=name, _original=getattr(owner, name)):  # noqa: B008
+        def wrapper(*arguments, _name=name, _original=getattr(owner, name), **options):  # noqa: B008
             began, spent = thread_time(), during if training.keys() == {"began"} else once
             try:
-                return _original(*arguments)
+                return _original(*arguments, **options)
             finally:
                 spent[_name] += thread_time() - began
 
@@ -48,7 +48,7 @@ def watch_loop():
         return loop(*arguments)
 
     def timed_validation(trainer, step):
-        if step == trainer.config.train.steps:
+        if step == trainer.plan.config.train.steps:
             training["ended"] = perf_counter()
             during["the client's processes"] = client_seconds() - once["the client's processes"]
         return validate(trainer, step)
@@ -59,9 +59,10 @@ def watch_loop():
 if __name__ == "__main__":
     count(session, "start")
     count(Meters, "read")
-    count(Dashboard, "show", "_log", "_add_table", "_add_picture", "saved")
+    count(WandbSink, "log_samples", "_log", "_add_table", "_add_picture", "checkpoint_saved")
     count(Uploader, "_send")
     watch_loop()
+    seqloom.tune_allocator()
     seqloom.train(*sys.argv[1:])
     seconds = training["ended"] - training["began"]
     for title, spent in ((f"In {seconds:.0f} s of training", during), ("At the start and the end", once)):

@@ -16,7 +16,7 @@ from peers.common import BASE, CUDA, PRECISION, SMALL, Job, run, speed_of, sprea
 
 import seqloom
 from seqloom.data.text import read_lines
-from seqloom.inference.metrics import Bleu
+from seqloom.metrics.bleu import Bleu
 
 # The corpus, the model, and the updates that are not timed and that are. Only the first two were tuned on.
 THROUGHPUT = {
@@ -141,7 +141,7 @@ def on_text(text, translate, *arguments):
 
 
 def bleu(text, split, lines):
-    return Bleu(list(read_lines(text.sides[split][1]))).bleu(lines)
+    return Bleu(list(read_lines(text.sides[split][1]))).score(lines)
 
 
 def scratch(name, system):

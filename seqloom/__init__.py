@@ -7,39 +7,41 @@ from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from seqloom.errors import SeqloomError
+from seqloom.utils.errors import SeqloomError
 
 if TYPE_CHECKING:
     from seqloom.config import ConfigSource
 
-__all__ = ["SeqloomError", "export", "load", "train"]
+__version__ = "0.1.0"
+__all__ = ["SeqloomError", "export", "load", "train", "tune_allocator"]
 
 
 def train(config: ConfigSource, *overrides: str) -> Path:
     """Train or resume a run, and return its folder.
 
-    `config` is a preset's name, a YAML file, a mapping or a `RunConfig`; overrides are `key=value`.
+    `config` is a preset's name, a YAML file, a mapping or a `RunConfig`. Overrides are `key=value`.
     """
-    began = monotonic()
+    start_time = monotonic()
 
     from seqloom.config import load_config
-    from seqloom.tracking.session import sweep_trial
+    from seqloom.tracking.wandb.session import sweep_run_id
 
     settings = load_config(config, overrides)
-    if (trial := sweep_trial()) and settings.out.name != trial:  # a sweep gives every trial the same command
-        settings = settings.model_copy(update={"out": settings.out / trial})
+    run_id = sweep_run_id()
+    if run_id and settings.out.name != run_id:  # a sweep gives every run the same command
+        settings = settings.model_copy(update={"out": settings.out / run_id})
 
-    from seqloom.trainer.loop import run
+    from seqloom.trainer.run import run
 
-    run(settings, began)
+    run(settings, start_time)
     return settings.out
 
 
 def load(path: str | Path | Sequence[str | Path], device: str | None = None, task: str | None = None) -> Any:
     """Open a run folder, a checkpoint, a model folder, a W&B artifact or a Hugging Face model, on the GPU if any.
 
-    It gives a `Translator`, or the `Predictor` of another task. With `task`, any other is refused. A list of
-    translators is an ensemble.
+    It returns a `Translator`, or a `Predictor` for another task. With `task`, a model of any other is refused.
+    A list of translation models is an ensemble.
     """
     from seqloom import loading
 
@@ -55,4 +57,11 @@ def export(
     target = Path(folder).expanduser().absolute()
     if target.exists() and target.resolve() == Path(model).expanduser().resolve() and force:
         raise SeqloomError(f"{target} is the model that is being exported: export to another folder")
-    return export(load(model, "cpu", "translate"), target, format, quantization, force)
+    return export(load(model, "cpu", "translate").trained, target, format, quantization, force)
+
+
+def tune_allocator() -> None:
+    """Make this process keep freed memory for reuse, as the `seqloom` command does. It speeds up work on a CPU."""
+    from seqloom.utils.allocator import enable_tuning
+
+    enable_tuning()

@@ -15,7 +15,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from seqloom.errors import SeqloomError
+from seqloom.utils.errors import SeqloomError
 
 TRITON_NEEDS = "Triton, and a GPU of compute capability 8.0 or more"
 
@@ -36,6 +36,8 @@ _RATED_TFLOPS = {
 
 
 class Cpu:
+    """The CPU, and the defaults for other kinds of device."""
+
     is_accelerator = False  # the CPU has hand-written dropout, RMSNorm and attention, and tighter attention bins
     has_cuda_graphs = False
     has_nccl = False
@@ -107,6 +109,10 @@ class Cpu:
 
     def send(self, tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(device)
+
+    def start_reading(self, tensor: Tensor) -> Callable[[], list[float]]:
+        """Returns a function that gives the tensor's values. It need not wait for work that is queued after this."""
+        return tensor.tolist
 
     def start_timer(self) -> Callable[[], Callable[[], float]]:
         """Returns the function that stops it. That returns one that reads it, once the device has finished."""
@@ -188,8 +194,20 @@ class Cuda(Cpu):
     def send(self, tensor: Tensor, device: torch.device) -> Tensor:
         return self.pin(tensor).to(device, non_blocking=True)
 
+    def start_reading(self, tensor: Tensor) -> Callable[[], list[float]]:
+        on_host = tensor.to("cpu", non_blocking=True)
+        copied = torch.cuda.Event()
+        copied.record()
+
+        def read() -> list[float]:
+            copied.synchronize()
+            return on_host.tolist()
+
+        return read
+
     def start_timer(self) -> Callable[[], Callable[[], float]]:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         start.record()
 
         def stop() -> Callable[[], float]:
@@ -252,9 +270,11 @@ def training_device(asked: str, distributed: bool) -> torch.device:
     """This process's device, for `hardware.device`. `distributed` is for several ranks, or for ZeRO."""
     found = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
-        found, reason = "cpu", "the launcher asks for the CPU"
+        found = "cpu"
+        reason = "the launcher asks for the CPU"
     elif found == "mps" and distributed:
-        found, reason = "cpu", "Apple's GPU serves one process, without ZeRO"
+        found = "cpu"
+        reason = "Apple's GPU serves one process, without ZeRO"
     else:
         reason = "torch finds no such GPU here; `seqloom doctor` says why"
     if asked not in ("auto", "cpu", found):

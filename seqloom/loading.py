@@ -1,4 +1,4 @@
-"""Opens a model by any of its names."""
+"""Opens a model by any of its names: a folder, a W&B artifact, or a name on the Hugging Face hub."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,42 +7,48 @@ from typing import Any
 
 import torch
 
-from seqloom.config.kinds import is_hub_name
+from seqloom.config.types import is_hub_name
 from seqloom.device import inference_device
-from seqloom.errors import SeqloomError
-from seqloom.inference.folder import StoredModel
+from seqloom.inference.model_folder import StoredModel
 from seqloom.inference.predictor import Predictor, wrong_task
 from seqloom.inference.translator import Translator
 from seqloom.interop import pretrained
-from seqloom.tasks import find_task
-from seqloom.tracking import artifacts
+from seqloom.tasks import TrainedModel, TranslationTask
+from seqloom.tracking.wandb import artifacts
+from seqloom.utils.errors import SeqloomError
 
 
 def load(names: Sequence[str | Path], device: str | None, task: str | None) -> Predictor[Any]:
-    """Several are an ensemble."""
+    """Loads one model, or several translation models as an ensemble."""
     if not names:
         raise SeqloomError("name at least one model")
-    place, task = _device(device), "translate" if len(names) > 1 else task
-    first, *others = found = [load_one(name, Path("artifacts").absolute()) for name in names]
-    for name, each in zip(names, found, strict=True):
-        if task and each.task != task:
-            raise wrong_task(str(name), each.task, task)
-        if each.vocabulary.files != first.vocabulary.files:
+    if len(names) > 1:
+        task = TranslationTask.name
+    on_device = _device(device)
+    members = [load_trained(name, Path("artifacts").absolute()) for name in names]
+    first = members[0]
+    for name, member in zip(names, members, strict=True):
+        if task and member.task.name != task:
+            raise wrong_task(str(name), member.task.name, task)
+        if member.vocabulary.files != first.vocabulary.files:
             raise SeqloomError(f"an ensemble needs one vocabulary, but {name} has another than {names[0]}")
-        each.model.to(place)
-    return replace(first, partners=[each.model for each in others]) if isinstance(first, Translator) else first
+        member.model.to(on_device)
+    if isinstance(first.task, TranslationTask):
+        return Translator(replace(first, ensemble=[member.model for member in members[1:]]))
+    return Predictor(first)
 
 
-def load_one(name: str | Path, downloads: Path) -> Predictor[Any]:
-    """On the CPU. An artifact is fetched into `downloads`."""
+def load_trained(name: str | Path, downloads: Path) -> TrainedModel[Any]:
+    """Loads one model on the CPU. An artifact is fetched into `downloads`."""
     if artifacts.is_artifact(name):
         folder = artifacts.download(str(name), downloads)
+    elif is_hub_name(name):
+        folder = pretrained.download(str(name))
     else:
-        folder = pretrained.download(str(name)) if is_hub_name(name) else Path(name).expanduser()
+        folder = Path(name).expanduser()
     if pretrained.is_pretrained(folder):
         return pretrained.load_pretrained(folder, str(name))
-    stored = StoredModel.open(folder)
-    return stored.load(find_task(stored.task))
+    return StoredModel.open(folder).load()
 
 
 def _device(name: str | None) -> torch.device:

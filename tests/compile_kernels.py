@@ -12,13 +12,14 @@ from unittest.mock import Mock, patch
 import torch
 import triton
 from stand_ins import gpu_stand_ins
-from support import random_sentences
+from support import make_batch, random_sentences
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from seqloom.batch import Batch, fix_shape
+from seqloom.batch import fix_shape
 from seqloom.config import load_config
-from seqloom.model.attention import prepare_attention
+from seqloom.model.kernels import setup
+from seqloom.model.kernels.attention import prepare_attention
 from seqloom.model.transformer import Transformer
 
 
@@ -33,9 +34,9 @@ def compiled_kernels(capability):
         for preset, more in (("base", ["model.ff_dropout=0.1"]), ("small", [])):
             config = load_config(preset, ["model={encoder_layers: 1, decoder_layers: 1}", *more])
             model, device = Transformer(config.model, 9001, 64), torch.device("cpu")
-            model.fuse_layers(torch.bfloat16)
-            model.use_triton(device)
-            batch = Batch.from_lists(random_sentences(8, 1), random_sentences(8, 2), fix_shape)
+            setup.fuse_linears(model, torch.bfloat16)
+            setup.use_triton(model, device, torch.bfloat16)
+            batch = make_batch(random_sentences(8, 1), random_sentences(8, 2), fix_shape)
             with torch.autocast("cpu", torch.bfloat16):
                 loss = model(prepare_attention(batch, "triton", config.model, device), 0.1).total
             loss.backward()

@@ -13,17 +13,20 @@ from unittest.mock import patch
 import torch
 import torch.nn.functional as F
 from stand_ins import CudaWithoutNccl, cuda_driver
+from support import make_batch
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import seqloom.device
-from seqloom.batch import Batch, fix_shape
+from seqloom.batch import fix_shape
 from seqloom.config import load_config
 from seqloom.data.loader import Update
 from seqloom.data.plan import Position
 from seqloom.model.transformer import Transformer
-from seqloom.trainer.engine import Engine, Hardware, Ranks
+from seqloom.trainer.distributed import Ranks
+from seqloom.trainer.engine import Engine, Hardware
+from seqloom.trainer.engine.batch_layout import BatchLayout
 from seqloom.trainer.engine.strategy import Objective
 
 
@@ -78,7 +81,7 @@ class FusedRMSNorm(torch.autograd.Function):
         return grad * x, weight.detach()
 
 
-def fake_device(until_done):
+def fake_device(exit_stack):
     """With what torch does for CUDA alone: autocast, one kernel for a list's norms, and a fused RMSNorm."""
 
     def linear(*inputs):
@@ -92,7 +95,7 @@ def fake_device(until_done):
     others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     matmuls.impl("linear", linear, "AutocastPrivateUse1")
     matmuls.impl("_fused_adamw_.tensor_lr", lambda *_, **__: None, "Meta")
-    until_done.callback(lambda: (others, matmuls))  # they hold for as long as they live
+    exit_stack.callback(lambda: (others, matmuls))  # they hold for as long as they live
     for each in (
         patch("torch.nn.utils.clip_grad._has_foreach_support", lambda *_: True),
         patch.object(F, "rms_norm", lambda x, _shape, weight, _eps: FusedRMSNorm.apply(x, weight)),
@@ -100,7 +103,7 @@ def fake_device(until_done):
         patch.object(Transformer, "initialise"),
         torch.autograd.set_multithreading_enabled(False),
     ):
-        until_done.enter_context(each)
+        exit_stack.enter_context(each)
     return torch.device("spare", 0)
 
 
@@ -112,23 +115,24 @@ def engine_for(device, preset, cuda_graphs):
     ranks = Ranks(config.hardware)
     ranks.device = device
 
-    def build(shape, _):
+    def build(_):
         with torch.device(device):
-            return Transformer(shape, config.data.vocab_size, config.data.max_length)
+            return Transformer(config.model, config.data.vocab_size, config.data.max_length)
 
     return Engine(ranks, config, hardware, build, ExitStack())
 
 
 def operations(device, preset, pairs, cuda_graphs):
     """In an update of one micro-batch, with 30 tokens to a sentence."""
-    batch = Batch.from_lists(*[[[5] * 30] * pairs] * 2, fix_shape)
+    batch = make_batch(*[[[5] * 30] * pairs] * 2, fix_shape)
     with FakeTensorMode(allow_non_fake_inputs=True):
         engine = engine_for(device, preset, cuda_graphs)
-        update = Update({0: engine.prepare(batch)}, 30 * pairs, 30 * pairs, Position())
-        engine.queue(1, update, 1e-3, 1.0, False)
+        layout = BatchLayout(engine.model.config, engine.hardware.settings)
+        update = Update({0: layout.prepare(batch)}, 30 * pairs, 30 * pairs, Position())
+        engine.enqueue(1, update, 1e-3, 1.0, False)
         CountedGraph.replays = 0
         with Operations() as counted:
-            figures = engine.queue(2, update, 1e-3, 1.0, False)
+            figures = engine.enqueue(2, update, 1e-3, 1.0, False)
         try:
             figures.tolist()
             sys.exit("a wait for the device would go unnoticed")
@@ -143,7 +147,7 @@ def as_buffer(parts):
 
 if __name__ == "__main__":
     with (
-        ExitStack() as until_done,
+        ExitStack() as exit_stack,
         cuda_driver(),
         patch.dict(seqloom.device.BACKENDS, spare=CudaWithoutNccl()),
         patch.object(torch.cuda, "CUDAGraph", CountedGraph),
@@ -151,7 +155,7 @@ if __name__ == "__main__":
         patch("seqloom.batch.as_buffer", as_buffer),
         patch("seqloom.trainer.engine.cuda_graphs.as_buffer", as_buffer),
     ):
-        device = fake_device(until_done)
+        device = fake_device(exit_stack)
         counts = {
             f"{preset}, {pairs} pairs, {'graphs' if graphs else 'eager'}": operations(device, preset, pairs, graphs)
             for preset in ("base", "base-fast")

@@ -3,12 +3,15 @@
 import json
 from contextlib import ExitStack
 
-from seqloom.batch import Batch, round_tokens
+from support import make_batch
+
+from seqloom.batch import round_tokens
 from seqloom.config import load_config
 from seqloom.data.loader import Update
 from seqloom.data.plan import Position
 from seqloom.model.transformer import Transformer
-from seqloom.trainer.engine import Engine, Ranks, resolve_hardware
+from seqloom.trainer.distributed import Ranks
+from seqloom.trainer.engine import Engine, resolve_hardware
 
 shares = {}
 
@@ -19,18 +22,18 @@ def share(model):
 
 
 class Watched(Engine):
-    def _build(self):
-        objective = super()._build()
+    def _build_objective(self):
+        objective = super()._build_objective()
         shares["built"] = share(objective)
         return objective
 
 
 config = load_config("tiny", ["hardware.strategy=zero3", "model.d_model=512", "model.d_ff=512"])
 ranks = Ranks(config.hardware)
-with ranks.together(), ExitStack() as until_done:
+with ranks.together(), ExitStack() as exit_stack:
     engine = Watched(
-        ranks, config, resolve_hardware(config, ranks), lambda model, _: Transformer(model, 1000, 64), until_done
+        ranks, config, resolve_hardware(config, ranks), lambda _: Transformer(config.model, 1000, 64), exit_stack
     )
-    engine.step(1, Update({0: Batch.from_lists([[5, 2]], [[6, 2]], round_tokens)}, 6, 6, Position()))
+    engine.step(1, Update({0: make_batch([[5, 2]], [[6, 2]], round_tokens)}, 6, 6, Position()), 1e-3)
     shares["trained"] = share(engine.model)
     ranks.on_main(lambda: print(json.dumps(shares)))

@@ -7,16 +7,18 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
-from support import gradients, random_sentences
+from support import gradients, make_batch, random_sentences
 
-from seqloom.batch import Batch, fix_shape
+from seqloom.batch import fix_shape
 from seqloom.config import ModelConfig, load_config
 from seqloom.data.loader import Update
 from seqloom.data.plan import Position
 from seqloom.device import BACKENDS, Cpu
-from seqloom.model.attention import prepare_attention, within_sentences
+from seqloom.model.kernels.attention import prepare_attention, within_sentences
 from seqloom.model.positions import RelativeBias
-from seqloom.trainer.engine import Engine, Ranks, resolve_hardware
+from seqloom.trainer.distributed import Ranks
+from seqloom.trainer.engine import Engine, resolve_hardware
+from seqloom.trainer.engine.batch_layout import BatchLayout
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -27,7 +29,7 @@ def batch_of(seed, pairs=40):
     """Seeds that differ by 100 give other sentences of one shape."""
     sides = [random_sentences(pairs, side + seed % 100) for side in (0, 50)]
     order = torch.randperm(pairs, generator=torch.Generator().manual_seed(seed)).tolist()
-    return Batch.from_lists([sides[0][row] for row in order], [sides[1][row][::-1] for row in order], fix_shape)
+    return make_batch([sides[0][row] for row in order], [sides[1][row][::-1] for row in order], fix_shape)
 
 
 def engine_for(model, *overrides):
@@ -35,17 +37,18 @@ def engine_for(model, *overrides):
     config = load_config(settings, overrides)
     ranks = Ranks(config.hardware)
     assert ranks.device.type == DEVICE.type
-    return Engine(ranks, config, resolve_hardware(config, ranks), lambda *_: copy.deepcopy(model), ExitStack())
+    return Engine(ranks, config, resolve_hardware(config, ranks), lambda _: copy.deepcopy(model), ExitStack())
 
 
 def update_of(engine, *batches):
-    return Update(dict(enumerate(map(engine.prepare, batches))), 2, 2, Position())
+    layout = BatchLayout(engine.model.config, engine.hardware.settings)
+    return Update(dict(enumerate(map(layout.prepare, batches))), 2, 2, Position())
 
 
 def loss_and_gradient(engine, *batches, step=1):
     """Read from Adam's first moment, after a step that moves nothing."""
     engine.optimizer.reset()
-    loss = engine.queue(step, update_of(engine, *batches), 0.0, 1.0, False)[0].item()
+    loss = engine.enqueue(step, update_of(engine, *batches), 0.0, 1.0, False)[0].item()
     moments = [state["exp_avg"].flatten() for state in engine.optimizer.state.values()]
     return loss, 20 * torch.cat(moments).cpu()
 
@@ -64,7 +67,7 @@ def assert_attends_within_each_sentence(kernel, attention, relative=False, dtype
     """Some sentences are longer than a tile."""
     sides = [[*random_sentences(20, seed), [5] * longest, [6] * 128] for seed, longest in ((1, 150), (2, 300))]
     config, causal = ModelConfig(d_model=2 * head_dim, heads=2), attention == "causal"
-    batch = prepare_attention(Batch.from_lists(*sides, fix_shape), kernel, config, DEVICE).to(DEVICE)
+    batch = prepare_attention(make_batch(*sides, fix_shape), kernel, config, DEVICE).to(DEVICE)
     queries, keys = batch.target, batch.source if attention == "cross" else batch.target
     bias = RelativeBias(config, causal).to(DEVICE) if relative and attention != "cross" else None
     inputs = [

@@ -16,16 +16,16 @@ import torch
 from stand_ins import gpu_stand_ins
 
 import seqloom
-from seqloom.inference.translator import Translator
 from seqloom.model.transformer import Transformer
-from seqloom.trainer.engine.trial import search
+from seqloom.tasks import TranslationTask
+from seqloom.trainer.trial import search
 
 WRONG_LAYER = "decoder.layers.1.feed_forward.down"
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 class Faulty(Transformer):
-    def states(self, batch):
+    def hidden_states(self, batch):
         precision = PRECISIONS[torch.get_autocast_dtype("cpu")] if torch.is_autocast_enabled("cpu") else "fp32"
         candidate = f"{precision} {batch.source.kernel}" + (" graphs" if batch.source.lengths is None else "")
         faults = json.loads(os.environ.get("PLANTED", "{}"))
@@ -46,7 +46,7 @@ class Faulty(Transformer):
             time.sleep(0.7)
         if fault == "gradient" and not hasattr(self, "spoilt"):
             self.spoilt = spoil(self.get_submodule(WRONG_LAYER))
-        return super().states(batch)
+        return super().hidden_states(batch)
 
 
 def spoil(layer):
@@ -60,17 +60,16 @@ def spoil(layer):
     layer.forward = spoilt
 
 
-class Planted(Translator):
-    task = "planted"
+class Planted(TranslationTask):
+    name = "planted"
 
-    @classmethod
-    def build(cls, config, vocabulary, max_length, seed=0):
-        return Faulty(config, vocabulary.sizes[0], max_length, seed)
+    def build_model(self, vocabulary, max_length, seed=0):
+        return Faulty(self.config, vocabulary.size, max_length, seed)
 
 
 if (card := os.environ.get("STAND_INS")) and __name__ != "__main__":
     (until_exit := ExitStack()).enter_context(gpu_stand_ins(card, triton := "WITH_TRITON" in os.environ))
-    search._LEAST_TIMEOUT_SECONDS, search._TIMEOUT_FACTOR = 400 if triton else 10, 2
+    search._MIN_TIMEOUT_SECONDS, search._TIMEOUT_FACTOR = 400 if triton else 10, 2
     search.Search._too_costly = lambda _, candidate: (
         search.Result(candidate, "skipped") if candidate.needs_compiler else None
     )

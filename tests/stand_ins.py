@@ -89,8 +89,11 @@ def _recording_triton_launches():
 
 
 class Event:
-    def __init__(self, enable_timing):
+    def __init__(self, enable_timing=False):
         self.at = None
+
+    def synchronize(self):
+        pass
 
     def record(self):
         self.at = perf_counter()
@@ -194,13 +197,13 @@ def gpu_stand_ins(card="H100", triton=False):
 
     With `triton`, the card has it, and its kernels run in its interpreter. That is slow, and has no bf16.
     """
-    from seqloom.model.network import Network
+    from seqloom.model.kernels import setup
 
     kernels = torch.library.Library("aten", "IMPL")
     kernels.impl("_flash_attention_forward", _flash_forward, "CPU")
     kernels.impl("_flash_attention_backward", _flash_backward, "CPU")
     kernels.impl("mm.dtype", _matmul_into_fp32, "CPU")
-    compile_layers = Network.compile_layers
+    compile_layers = setup.compile_layers
 
     def compile_whole(model):
         compile_layers(model, backend="aot_eager", fullgraph=not model.config.attention_dropout)
@@ -212,7 +215,7 @@ def gpu_stand_ins(card="H100", triton=False):
             patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None),
             patch.dict(device.BACKENDS, cpu=CudaWithoutNccl(triton)),
             patch.object(torch.Tensor, "pin_memory", lambda self: self),
-            patch.object(Network, "compile_layers", compile_whole),
+            patch.object(setup, "compile_layers", compile_whole),
             patch("seqloom.model.kernels.gpu_attention._compiled_flex_attention", lambda: _flex_without_triton),
         ):
             stack.enter_context(each)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +16,20 @@ import torch
 from safetensors.torch import load_file
 
 import seqloom
-from seqloom.batch import EOS, UNK
+from seqloom.batch import Batch
 from seqloom.config import ModelConfig, load_config
 from seqloom.config.loading import presets
 from seqloom.data.prepare import prepare
 from seqloom.data.report import report
 from seqloom.data.survey import survey
+from seqloom.data.tokenizers.subword import SPECIAL_IDS
 from seqloom.model.transformer import Transformer
-from seqloom.trainer.dry_run import DryRun
+from seqloom.tasks.base import task_of
+from seqloom.trainer.plan.experiment import prepare_experiment
 
 ROOT = Path(__file__).parents[1]
 VOCAB = 50
+PAD, BOS, EOS, UNK = SPECIAL_IDS
 EXACT = ["model.dropout=0", "train.clip=0.3", "train.steps=6"]  # for comparing layouts
 SEQLOOM = [sys.executable, "-m", "seqloom"]
 SHAPE = {"d_model": 32, "heads": 4, "d_ff": 48, "encoder_layers": 2, "decoder_layers": 2, "dropout": 0}
@@ -37,6 +41,9 @@ LAYOUTS = {
     "relative": {"positions": "relative", "d_head": 16, "output_bias": True, "predict_pad": False},
 }
 TRANSLATION_PRESETS = [name for name in presets() if name != "finetune" and load_config(name).task == "translate"]
+
+
+make_batch = partial(Batch.from_lists, start_id=BOS)
 
 
 def random_model(vocab=VOCAB, seed=0, source_vocab=None, max_length=64, **options):
@@ -70,12 +77,12 @@ def write_corpus(stem, pairs):
 def prepared(folder, data, *overrides):
     """`data` holds the keys of that section."""
     config = load_config({"preset": "tiny", "out": folder, "data": data}, overrides)
-    return prepare(survey(config.data, config.cache).holding_out(), config.data, config.cache)
+    return prepare(survey(config.data, config.cache, task_of(config)).holding_out(), config.data, config.cache)
 
 
 def report_on(config):
-    dry_run, surveyed = DryRun.of(config)
-    return report(dry_run.config, surveyed, dry_run.prepared)
+    experiment, surveyed = prepare_experiment(config)
+    return report(experiment.config, surveyed, experiment.prepared)
 
 
 def texts_of(pairs, vocabulary):
@@ -120,7 +127,7 @@ def torchrun(ranks, *program):
 
 def launch_many(ranks, runs, *flags):
     """Trains each list of arguments in turn, on ranks that start once."""
-    result = cli(json.dumps(runs), *flags, command=torchrun(ranks, ROOT / "tests/train_many.py"))
+    result = cli(ranks, free_port(), json.dumps(runs), *flags, command=[sys.executable, ROOT / "tests/train_many.py"])
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
 
 

@@ -4,6 +4,7 @@ import pty
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.metadata import version
 
 import pytest
 from support import SEQLOOM, cli, files, train_arguments
@@ -15,14 +16,17 @@ def imported_by(*arguments):
     return {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
 
+@pytest.mark.processes
 def test_help_imports_nothing_heavy():
     assert imported_by("--help") & {"typer", "torch", "numpy", "pydantic"} == {"typer"}
 
 
+@pytest.mark.processes
 def test_translate_imports_no_training_library(trained):
     assert imported_by("translate", trained) & {"torch", "accelerate", "wandb", "seqloom.trainer"} == {"torch"}
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -52,12 +56,14 @@ def test_a_mistake_gets_one_line_and_changes_nothing(tmp_path, trained, argument
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == content
 
 
+@pytest.mark.processes
 def test_progress_is_plain_lines_in_a_log(tmp_path, corpus):
     result = cli("train", *train_arguments(tmp_path, *corpus, "train.steps=3"))
     assert (result.returncode, result.stdout) == (0, "")
     assert "\nstep 2/3  loss " in result.stderr and "ETA 0:00:" in result.stderr and "\x1b" not in result.stderr
 
 
+@pytest.mark.processes
 def test_progress_is_a_bar_on_a_terminal(tmp_path, corpus):
     ours, theirs = pty.openpty()
     command = [*SEQLOOM, "train", *train_arguments(tmp_path, *corpus, "train.steps=3")]
@@ -71,6 +77,7 @@ def test_progress_is_a_bar_on_a_terminal(tmp_path, corpus):
     assert all(part in shown.decode() for part in ("━", "3/3", "ETA", "BLEU")) and b"step 2/3" not in shown
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("data", ["synthetic", "null"])
 def test_bench_reports_its_figures_and_keeps_nothing(tmp_path, data):
     result = cli("bench", "tiny", f"data.train={data}", "--seconds=0", "--json", cwd=tmp_path)
@@ -79,8 +86,14 @@ def test_bench_reports_its_figures_and_keeps_nothing(tmp_path, data):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.processes
 def test_standard_input_is_not_overwritten(trained, tmp_path):
     (path := tmp_path / "text").write_text("ten cats\n")
     with path.open() as text:
         result = subprocess.run([*SEQLOOM, "translate", trained, "-o", path], stdin=text, capture_output=True)
     assert b"both the input and the output" in result.stderr and path.read_text() == "ten cats\n"
+
+
+@pytest.mark.processes
+def test_the_version_is_the_installed_one():
+    assert cli("--version").stdout == f"seqloom {version('seqloom')}\n"

@@ -5,7 +5,7 @@ import pytest
 from support import ROOT, TRANSLATION_PRESETS
 
 from seqloom import SeqloomError
-from seqloom.config import RunConfig, dump_config, load_config
+from seqloom.config import RunConfig, dump_config, load_config, peer_names
 from seqloom.config.reference import reference
 
 
@@ -117,3 +117,28 @@ def test_the_page_of_settings_is_current_and_whole():
     page = (ROOT / "docs" / "settings.md").read_text()
     assert page == reference(), "run `make docs`"
     assert [key for key in RunConfig().flat() if f"| `{key}` |" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("override", "answer"),
+    [
+        ("train.learning_rate=1", r"did you mean train\.lr\?"),
+        ("train.early_stopping=3", r"did you mean train\.patience\?"),
+        ("gradient_accumulation_steps=4", r"gradient accumulation is automatic: set train\.batch_tokens"),
+        ("training.valid_steps=4", r"training\.valid_steps: unknown key; did you mean train\.eval_every\?"),
+        ("model.dim-emb=512", r"did you mean model\.d_model\?"),
+    ],
+)
+def test_a_peers_name_for_a_setting_is_answered_with_ours(override, answer):
+    with pytest.raises(SeqloomError, match=answer):
+        load_config("tiny", [override])
+
+
+def test_every_peer_name_leads_to_a_key_that_exists():
+    keys = load_config("tiny", ["data.train.source=a", "data.train.target=b"]).flat()
+    assert all(key in keys for key in peer_names._NAMES_BY_KEY)
+
+
+def test_a_derived_config_is_validated():
+    with pytest.raises(ValueError, match="must divide d_model"):
+        load_config("tiny").with_settings("model", heads=7)

@@ -4,8 +4,10 @@ import json
 import re
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import islice
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -24,6 +26,7 @@ from on_gpu import (
 )
 from stand_ins import gpu_stand_ins
 from support import (
+    BOS,
     EXACT,
     LAYOUTS,
     ROOT,
@@ -31,22 +34,25 @@ from support import (
     assert_same_run,
     cli,
     cut_back,
+    make_batch,
     metrics,
     random_model,
     random_sentences,
+    saved_steps,
     torchrun,
     train,
     train_many,
 )
 
 import seqloom
-from seqloom.batch import Batch, fix_shape, tensors_of
+from seqloom.batch import fix_shape, tensors_of
 from seqloom.config import load_config
 from seqloom.data.pairs import Pairs
 from seqloom.data.plan import Window
-from seqloom.trainer import budget
 from seqloom.trainer.bench import bench
 from seqloom.trainer.engine import Engine
+from seqloom.trainer.loader import Loader
+from seqloom.trainer.plan import time_budget
 
 pytestmark = pytest.mark.cuda
 MODES = {
@@ -109,10 +115,10 @@ def test_loss_and_gradients_equal_plain_fp32(layout, precision, attention, mode)
     reference = random_model(**LAYOUTS[layout] | WIDE_HEADS)
     hardware = f"hardware={{precision: {precision}, attention: {attention}}}"
     engine = engine_for(reference, hardware, "train.clip=0", *MODES[mode])
-    filler = Batch.from_lists([], [], fix_shape)
+    filler = make_batch([], [], fix_shape)
     for batches in ([batch_of(1)], [batch_of(101), filler], [batch_of(2, 20), batch_of(201), batch_of(102, 20)]):
         assert_equals_plain_fp32(engine, reference, batches)
-    assert engine.strategy.recordings <= 4  # three shapes and the optimizer, so some batches were replayed
+    assert engine.strategy.graph_captures <= 4  # three shapes and the optimizer, so some batches were replayed
     loss, gradient = loss_and_gradient(engine, filler)
     assert loss == 0 and not gradient.any()
 
@@ -124,9 +130,9 @@ def test_a_replayed_optimizer_follows_the_learning_rate_and_the_loss_scale_and_s
     engines = [engine_for(model, *settings, *MODES[mode]) for mode in ("eager", "graphs")]
     for engine in engines:
         for step, (lr, scale) in enumerate([(1e-3, 1.0), (4e-3, 0.5), (1e-3, 2.0**40), (2e-3, 2.0)]):
-            norm = engine.queue(step, update_of(engine, batch_of(100 * step + 1)), lr, scale, False)[-1]
+            norm = engine.enqueue(step, update_of(engine, batch_of(100 * step + 1)), lr, scale, False)[-1]
             assert norm.isfinite() == (scale < 100)
-    assert engines[1].strategy.recordings == 2
+    assert engines[1].strategy.graph_captures == 2
     start, eager, replayed = (
         torch.nn.utils.parameters_to_vector(each.parameters()).cpu()
         for each in (model, engines[0].model, engines[1].model)
@@ -139,12 +145,13 @@ def test_bins_have_few_shapes_and_come_from_the_loader(monkeypatch):
     lengths = (random.gamma(3, 10, (20_000, 1)) * random.normal(1, 0.12, (20_000, 2))).clip(2, 256).astype(int)
     pairs = Pairs.of(np.full(lengths.sum(), 5), lengths)
     engine = engine_for(random_model(max_length=256), "hardware={attention: sdpa, micro_tokens: 20000}")
-    updates = list(islice(engine.load([Window.of(pairs, np.arange(len(pairs)), 0)], 4096), 100))
+    loader = Loader(load_config("tiny"), engine.hardware, engine.ranks, BOS)
+    updates = list(islice(loader.load([Window.of(pairs, np.arange(len(pairs)), 0)], 4096), 100))
     batches = [batch for update in updates for batch in update.batches.values()]
     assert len({batch.source.joint_bins.shapes for batch in batches}) <= 10
     assert len({tuple(each.shape for each in tensors_of(batch)) for batch in batches}) <= 50
     monkeypatch.delattr("seqloom.model.kernels.bins.fill_bins")
-    assert not engine.step(1, updates[0]).skipped
+    assert not engine.step(1, updates[0], 1e-3).skipped
 
 
 @pytest.mark.parametrize("mode", ["graphs", "both"])
@@ -163,23 +170,24 @@ def test_each_replay_has_the_dropout_of_its_seed_and_share(mode):
 
 def test_a_time_budget_times_replays_and_not_recordings(tmp_path, corpus, monkeypatch):
     """On this clock a recording takes ten times as long as a replay."""
-    step, clock, recordings = Engine.step, [0.0], []
+    step, clock, recordings = Engine.start_step, [0.0], []
 
     def timed_step(engine, *arguments, **options):
-        before = engine.strategy.recordings
+        before = engine.strategy.graph_captures
         outcome = step(engine, *arguments, **options)
-        recordings.append(engine.strategy.recordings > before)
+        recordings.append(engine.strategy.graph_captures > before)
         clock[0] += 10 if recordings[-1] else 1
         return outcome
 
-    def fit_to_budget(engine, start, began, beat):
-        planned.append(budget.fit_to_budget(engine, start, 0.0, beat).train.steps)
-        return engine.config.with_settings("train", steps=1, minutes=None)
+    def fit_to_budget(plan, engine, _start_time, heartbeat):
+        plan = time_budget.fit_to_budget(plan, engine, 0.0, heartbeat)
+        planned.append(plan.config.train.steps)
+        return replace(plan, experiment=plan.experiment.with_config(plan.config.with_settings("train", steps=1)))
 
     planned = []
-    monkeypatch.setattr(Engine, "step", timed_step)
-    monkeypatch.setattr(budget, "monotonic", lambda: clock[0])
-    monkeypatch.setattr("seqloom.trainer.loop.fit_to_budget", fit_to_budget)
+    monkeypatch.setattr(Engine, "start_step", timed_step)
+    monkeypatch.setattr(time_budget, "monotonic", lambda: clock[0])
+    monkeypatch.setattr("seqloom.trainer.run.fit_to_budget", fit_to_budget)
     train(tmp_path, *corpus, "train={dropout_epochs: 2, minutes: 10}", "hardware.precision=bf16", *MODES["graphs"])
     assert 0 < sum(recordings) < len(recordings) / 2 and planned[0] == pytest.approx(600 - clock[0], abs=15)
 
@@ -189,12 +197,12 @@ def test_nothing_is_compiled_after_the_first_update(attention):
     model = random_model(dropout=0.3, **LAYOUTS["rotary"] | WIDE_HEADS)
     engine = engine_for(model, f"hardware.attention={attention}", *MODES["both" if GPU else "compiled"])
     alike = random_sentences(6, 0, 4)  # all its sizes are equal, and 64
-    loss_and_gradient(engine, Batch.from_lists(alike, alike, fix_shape))
+    loss_and_gradient(engine, make_batch(alike, alike, fix_shape))
     with torch.compiler.set_stance("fail_on_recompile"):
         for stair, pairs in enumerate((90, 0, 7, 40)):
             engine.model.scale_dropout(stair / 4)
             loss_and_gradient(engine, batch_of(stair, pairs))
-        loss_and_gradient(engine, Batch.from_lists([[5] * 300], [[6, 2]], fix_shape))
+        loss_and_gradient(engine, make_batch([[5] * 300], [[6, 2]], fix_shape))
         with torch.inference_mode():
             assert engine.model.eval()(batch_of(1).to(DEVICE)).total.isfinite()
 
@@ -204,10 +212,10 @@ def test_nothing_is_compiled_after_the_first_update(attention):
 def test_an_update_is_queued_without_waiting(mode, optimizer):
     engine = engine_for(random_model(dropout=0.1), f"train.optimizer={optimizer}", *MODES[mode])
     update = update_of(engine, batch_of(1), batch_of(101))
-    engine.step(1, update)
+    engine.step(1, update, 1e-3)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        figures = engine.queue(2, update, 1e-3, 1.0, False)
+        figures = engine.enqueue(2, update, 1e-3, 1.0, False)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert figures.isfinite().all()
@@ -239,6 +247,21 @@ def test_a_deterministic_run_resumes_bit_for_bit(tmp_path, corpus, mode):
     assert not torch.are_deterministic_algorithms_enabled()
 
 
+def test_queueing_updates_ahead_changes_nothing_and_a_stop_saves_the_last_of_them(tmp_path, corpus):
+    settings = *corpus, "train={steps: 12, log_every: 6}", "hardware={precision: bf16, deterministic: true}"
+    settings += (*MODES["graphs"],)
+    with patch.object(Engine, "can_run_ahead", False):
+        waiting = train(tmp_path / "waiting", *settings)
+    start_step = Engine.start_step
+    stopping = patch.object(
+        Engine, "start_step", lambda self, step, *rest: start_step(self, step, *rest[:2], step == 2)
+    )
+    with stopping, pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "ahead", *settings)
+    assert saved_steps(tmp_path / "ahead") == [3]
+    assert_same_run(train(tmp_path / "ahead", *settings), waiting)
+
+
 @needs_gpu
 @pytest.mark.parametrize("mode", ["eager", "graphs", "triton", "trial"])
 def test_the_micro_batch_that_auto_chooses_fits(mode, trial_cache):
@@ -258,7 +281,7 @@ def test_the_micro_batch_that_auto_chooses_fits(mode, trial_cache):
 @pytest.mark.slow
 def test_a_launcher_starts_nccl(tmp_path):
     (tmp_path / "rank.py").write_text(
-        "import torch, torch.distributed as dist; from seqloom.trainer.engine import Ranks\n"
+        "import torch, torch.distributed as dist; from seqloom.trainer.distributed import Ranks\n"
         "from seqloom.config import HardwareConfig; ranks = Ranks(HardwareConfig()); ranks.use_device()\n"
         "total = torch.ones(1, device=ranks.device); dist.all_reduce(total); print(dist.get_backend(), int(total))"
     )
@@ -282,6 +305,7 @@ def test_zero_follows_the_plain_run(tmp_path, corpus, kernels):
         assert_same_experiment(tmp_path / str(at), tmp_path / "0")
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
 def test_two_ranks_follow_one(tmp_path, corpus):
     settings = *corpus, *EXACT, "hardware={precision: bf16, micro_tokens: 600, trial: false}", "train.optimizer=muon"
@@ -296,6 +320,7 @@ def test_two_ranks_follow_one(tmp_path, corpus):
             assert [row[key] for row in metrics(out)] == pytest.approx([row[key] for row in one], rel=0.01)
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(GPU, reason="it stands in for a GPU")
 def test_an_update_has_few_operations_and_never_waits():
     """The limits are half of what separate matmuls, autocast's casts and a loop over Muon's matrices dispatch."""

@@ -5,25 +5,27 @@ import os
 import re
 import sys
 import weakref
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
 import torch
 from stand_ins import cuda_driver
-from support import ROOT, cli, metrics, random_sentences, train
+from support import ROOT, cli, make_batch, metrics, random_sentences, train
 
 import seqloom
 from seqloom import SeqloomError, device
-from seqloom.batch import Batch, as_buffer, fix_shape, in_buffer, tensors_of
+from seqloom.batch import as_buffer, fix_shape, in_buffer, tensors_of
 from seqloom.config import HardwareConfig, ModelConfig, load_config
 from seqloom.device import BACKENDS, backend_of, training_device
-from seqloom.diagnosis import machine
-from seqloom.inference import translator as translating
-from seqloom.model.attention import prepare_attention
-from seqloom.trainer.engine import Engine, Ranks, resolve_hardware
+from seqloom.diagnostics import machine
+from seqloom.model.kernels.attention import prepare_attention
+from seqloom.tasks import translation as translating
+from seqloom.trainer.distributed import Ranks
+from seqloom.trainer.engine import Engine, resolve_hardware
 from seqloom.trainer.engine.hardware import describe
 from seqloom.trainer.engine.stopwatch import Stopwatch
-from seqloom.trainer.engine.trial import search
+from seqloom.trainer.trial import search
 
 CUDA = torch.device("cuda", 0)
 
@@ -81,7 +83,7 @@ def test_without_the_trial_a_card_gets_only_what_is_sure_to_work(cards, card, pr
 def test_the_gpu_is_left_alone_until_the_engine_starts(cards, monkeypatch):
     """In exclusive mode, a context in the parent would lock the trial's child out."""
     cards(2)
-    monkeypatch.setattr("seqloom.trainer.engine.ranks.PartialState", state := MagicMock())
+    monkeypatch.setattr("seqloom.trainer.distributed.ranks.PartialState", state := MagicMock())
     monkeypatch.setattr("accelerate.utils.environment.get_gpu_info", lambda: (["NVIDIA GeForce RTX 4090"] * 2, 2))
     monkeypatch.setattr("accelerate.utils.environment.subprocess.check_output", lambda *_, **__: "550.0\n550.0")
     monkeypatch.setattr(os, "environ", os.environ.copy())
@@ -124,7 +126,7 @@ def test_apples_gpu_is_chosen_for_one_process_and_tried_against_the_cpu(mac):
 
     def tried(broken):
         report = search.Report("", {key: getattr(hardware.asked, key) for key in search.DECIDED_KEYS})
-        workload = search.Workload(load_config("base", ["train.steps=1"]), None, None, None)
+        workload = SimpleNamespace(config=load_config("base", ["train.steps=1"]), first_step=0)
         finder = search.Search(workload, hardware, ranks, None, report, search.Measurements())
         finder._largest_micro_batch = lambda _: 1
         finder._measure = lambda candidate, _: (
@@ -179,7 +181,7 @@ def test_a_gpu_is_timed_by_its_own_events(monkeypatch):
 
 @pytest.mark.parametrize("kernel", ["flash", "sdpa", "flex"])
 def test_a_batch_travels_in_one_aligned_buffer(kernel):
-    batch = Batch.from_lists(random_sentences(9, 1), random_sentences(9, 2), fix_shape)
+    batch = make_batch(random_sentences(9, 1), random_sentences(9, 2), fix_shape)
     batch = prepare_attention(batch, kernel, ModelConfig(), CUDA)
     buffer = as_buffer(batch)
     sent = tensors_of(in_buffer(batch, buffer))
@@ -207,10 +209,11 @@ def test_doctor_names_the_build_that_a_v100_needs(monkeypatch):
         assert "CUDA 12.6" in machine._gpu(0).remedy
 
 
+@pytest.mark.processes
 def test_deepspeed_starts_with_its_cuda_accelerator():
     program = """
 import deepspeed, torch.distributed as dist
-from seqloom import private
+from seqloom.utils import private
 assert deepspeed.get_accelerator().device_name() == "cuda"
 private.skip_shared_memory_extension(deepspeed)
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -222,8 +225,8 @@ deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
 
 def test_deepspeed_overlaps_never_synchronises_for_its_timer_and_is_freed(tmp_path, corpus, monkeypatch):
     """With 32 * 1,000,001 parameters, its buckets would be of an odd size."""
-    monkeypatch.setattr("seqloom.trainer.engine.update.parameter_count", lambda _: 32 * 1_000_001)
-    engines, step = [], Engine.step
+    monkeypatch.setattr("seqloom.trainer.engine.engine.parameter_count", lambda _: 32 * 1_000_001)
+    engines, step = [], Engine.start_step
 
     def watched(engine, *arguments, **options):
         inner = engine.strategy._engine
@@ -231,7 +234,7 @@ def test_deepspeed_overlaps_never_synchronises_for_its_timer_and_is_freed(tmp_pa
         engines.append([weakref.ref(each) for each in (inner.optimizer, engine.model)])
         return step(engine, *arguments, **options)
 
-    monkeypatch.setattr(Engine, "step", watched)
+    monkeypatch.setattr(Engine, "start_step", watched)
     for strategy in ("zero1", "zero2", "zero3"):
         assert len(metrics(train(tmp_path / strategy, *corpus, "train.steps=1", f"hardware.strategy={strategy}"))) == 1
     gc.collect()

@@ -2,20 +2,22 @@
 
 import os
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from support import cli, files, random_model, torchrun, write_corpus
+from support import cli, files, make_batch, random_model, torchrun, write_corpus
 
-from seqloom import SeqloomError, pictures
+from seqloom import SeqloomError
 from seqloom.batch import Batch
 from seqloom.config import load_config
-from seqloom.diagnosis import doctor, insides, machine
-from seqloom.diagnosis.curves import draw_curves, draw_schedule
-from seqloom.model import attention
-from seqloom.model.probes import source_attention
+from seqloom.diagnostics import doctor, machine, model_plots
+from seqloom.diagnostics.run_plots import draw_curves, draw_schedule
+from seqloom.model.kernels import attention
+from seqloom.model.probes import cross_attention_weights
 from seqloom.model.transformer import Transformer
+from seqloom.utils import figures
 
 
 @pytest.fixture
@@ -33,6 +35,7 @@ def problems(tmp_path, pairs, capsys, monkeypatch):
     return examine
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("launch", [None, 2])
 def test_a_sound_machine_and_experiment_pass(tmp_path, corpus, launch):
     options = {"command": torchrun(launch)} if launch else {}
@@ -66,9 +69,9 @@ def test_lines_shifted_by_one(problems, pairs):
 def test_an_unshifted_label(problems, monkeypatch):
     pack = Batch.of.__func__
 
-    def unshifted(*sides):
-        batch = pack(Batch, *sides)
-        return Batch(batch.source, batch.target, batch.target.ids)
+    def unshifted(*sides, **options):
+        batch = pack(Batch, *sides, **options)
+        return replace(batch, labels=batch.target.ids)
 
     monkeypatch.setattr(Batch, "of", unshifted)
     found = problems()
@@ -146,28 +149,28 @@ def test_curves_and_the_schedule_show_the_runs_own_values(tmp_path, trained):
 
 
 def test_the_masks_are_the_real_ones():
-    encoder, decoder, cross = (axes.images[0].get_array().astype(bool) for axes in insides.draw_masks().axes)
+    encoder, decoder, cross = (axes.images[0].get_array().astype(bool) for axes in model_plots.draw_masks().axes)
     sources, targets = np.repeat([0, 1, 2], [3, 5, 4]), np.repeat([0, 1, 2], [4, 3, 5])
     assert (encoder == (sources[:, None] == sources)).all() and (cross == (targets[:, None] == sources)).all()
     assert (decoder == np.tril(targets[:, None] == targets)).all()
 
 
 def test_attention_weights_are_those_that_the_model_uses():
-    model, pair = random_model().eval(), Batch.from_lists([[5, 6, 7, 2]], [[8, 9, 2]])
+    model, pair = random_model().eval(), make_batch([[5, 6, 7, 2]], [[8, 9, 2]])
     attended = []
     model.decoder.layers[1].cross_attention.output.register_forward_pre_hook(lambda _, x: attended.append(x[0]))
-    model.states(pair)
+    model.hidden_states(pair)
     values = model.encode(pair.source)[1].value
     torch.testing.assert_close(
-        torch.einsum("hts,shd->thd", source_attention(model, pair)[1], values).flatten(1), attended[0]
+        torch.einsum("hts,shd->thd", cross_attention_weights(model, pair)[1], values).flatten(1), attended[0]
     )
 
 
 def test_a_character_that_no_font_has_is_shown_as_its_code():
-    assert pictures._drawable(["a\U000f1234"])[0] == ["a\\U000f1234"]
+    assert figures._drawable(["a\U000f1234"])[0] == ["a\\U000f1234"]
 
 
 def test_a_picture_of_long_sentences_has_a_bounded_size():
     labels = [f"piece{number}" for number in range(1024)]
-    figure = pictures.heatmaps({"all": (torch.eye(1024), labels, labels)}, "translation", "source")
+    figure = figures.heatmaps({"all": (torch.eye(1024), labels, labels)}, "translation", "source")
     assert max(figure.get_size_inches()) < 20 and len(figure.axes[0].get_xticklabels()) <= 60

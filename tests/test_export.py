@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import ctranslate2
 import pytest
@@ -12,12 +13,14 @@ from support import ROTARY, TRANSLATION_PRESETS, cli, random_model, snapshot
 import seqloom
 from seqloom import SeqloomError
 from seqloom.config import load_config
-from seqloom.data.pairs import Lengths
-from seqloom.data.tokenizer import Tokenizer
+from seqloom.data.pairs import LengthStats
+from seqloom.data.tokenizers.training import train_bpe
 from seqloom.data.vocabulary import Vocabulary
 from seqloom.inference.translator import Translator
+from seqloom.interop import export as exporting
 from seqloom.interop import to_ctranslate2
-from seqloom.interop.export import export
+from seqloom.tasks import TrainedModel, TranslationTask
+from seqloom.tasks.translation import generate
 
 SIZES = {"d_model", "heads", "d_ff", "encoder_layers", "decoder_layers", "dropout"}
 RELATIVE = {"positions": "relative", "norm_type": "rms", "bias": False, "relative_buckets": 8, "relative_distance": 9}
@@ -59,20 +62,25 @@ def sides(pairs):
 @pytest.fixture(scope="module")
 def translator_with(pairs):
     texts = zip(*pairs[:500], strict=True)
-    source, target = (Tokenizer.train(lines, size, ["<2zh>"]) for lines, size in zip(texts, (340, 360), strict=True))
+    source, target = (train_bpe(lines, size, ["<2zh>"]) for lines, size in zip(texts, (340, 360), strict=True))
 
     def make(source_vocab=False, **options):
         model = random_model(len(target), source_vocab=len(source) if source_vocab else None, max_length=128, **options)
-        return Translator(model.eval(), Vocabulary((source, target)[not source_vocab :]), Lengths(128, 0))
+        vocabulary = Vocabulary((source, target) if source_vocab else (target,))
+        return Translator(TrainedModel(TranslationTask(model.config), model.eval(), vocabulary, LengthStats(128, 0)))
 
     return make
+
+
+def export(translator, *arguments, **options):
+    return exporting.export(translator.trained, *arguments, **options)
 
 
 def ctranslate2_scores(folder, sources, targets):
     """From the files in the folder alone."""
     vocabulary = Vocabulary.load(folder)
     pieces = (
-        side._pieces.encode(text, out_type=str)
+        side._processor.encode(text, out_type=str)
         for side, text in ((vocabulary.source, sources), (vocabulary.target, targets))
     )
     return [sum(each.log_probs) for each in ctranslate2.Translator(str(folder)).score_batch(*pieces)]
@@ -105,13 +113,15 @@ def test_ctranslate2_gives_the_same_log_probabilities_and_greedy_ids(translator_
     assert ctranslate2_scores(tmp_path, *sides) == pytest.approx(ours.score(*sides), rel=1e-5)
     source, target = ours.vocabulary.source, ours.vocabulary.target
     [ids] = source.encode(sides[0][:1])
-    [[best]] = ours._search([ids], [(0, 0)], seqloom.config.SearchConfig(beam=1))
+    [[best]] = generate(ours.trained, [ids], [(0, 0)], seqloom.config.SearchConfig(beam=1))
     limits = {
         "max_decoding_length": len(best.ids),
         "suppress_sequences": [["<s>"], ["<unk>"], *[["<pad>"]] * ours.model.config.predict_pad],
     }
-    [theirs] = ctranslate2.Translator(str(tmp_path)).translate_batch([source.pieces(ids[:-1])], beam_size=1, **limits)
-    assert theirs.hypotheses[0] == target.pieces(best.ids)
+    [theirs] = ctranslate2.Translator(str(tmp_path)).translate_batch(
+        [source.tokens_of(ids[:-1])], beam_size=1, **limits
+    )
+    assert theirs.hypotheses[0] == target.tokens_of(best.ids)
 
 
 @pytest.mark.parametrize(("option", "options"), IN_CTRANSLATE2_ALONE.items())
@@ -132,11 +142,12 @@ def test_a_pretrained_model_comes_out_as_it_went_in(pairs, tmp_path, save):
         [">>zh<< nine dogs" if save is save_marian else "nine dogs"],
         seqloom.load(origin).vocabulary.source,
     )
-    assert run_the_card(tmp_path / "ctranslate2", lines)["pieces"] == [
-        tokenizer.pieces(*tokenizer.encode(lines, False))
+    assert run_the_card(tmp_path / "ctranslate2", lines)["tokens"] == [
+        tokenizer.tokens_of(*tokenizer.encode(lines, False))
     ]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "options",
     [["hf"], *(["ctranslate2", f"--quantization={each}"] for each in ("float32", "float16", "int8"))],
@@ -171,7 +182,7 @@ def test_an_export_that_computes_otherwise_is_not_handed_over(translator_with, t
     with pytest.raises(SeqloomError, match="differs from seqloom"):
         export(translator_with(), tmp_path / "out", "ctranslate2")
     marked = translator_with()
-    marked.vocabulary = Vocabulary(marked.vocabulary.tokenizers, (">>zh<<",))
+    marked.trained = replace(marked.trained, vocabulary=Vocabulary(marked.vocabulary.tokenizers, (">>zh<<",)))
     with pytest.raises(SeqloomError, match="tokenizer would cut"):
         export(marked, tmp_path / "out", "hf")
     assert not any(tmp_path.iterdir())

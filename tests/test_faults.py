@@ -23,6 +23,8 @@ from support import (
 
 import seqloom
 
+pytestmark = pytest.mark.processes
+
 
 def workers(launcher):
     children = psutil.Process(launcher.pid).children()

@@ -1,9 +1,8 @@
 import pytest
 import torch
-from support import LAYOUTS, TRANSLATION_PRESETS, gradients, random_model, random_sentences, train
+from support import LAYOUTS, TRANSLATION_PRESETS, gradients, make_batch, random_model, random_sentences, train
 
 from seqloom import SeqloomError
-from seqloom.batch import Batch
 from seqloom.config import load_config
 from seqloom.device import Cpu
 from seqloom.model.transformer import Transformer
@@ -55,7 +54,7 @@ def test_the_estimate_covers_what_a_pass_really_keeps(options, precision):
     model = random_model(d_model=64, d_ff=256, dropout=0.1, **options)
     config = load_config({"model": model.config.model_dump(), "hardware": {"precision": precision}})
     sentences = sorted(random_sentences(400, seed=1, longest=40), key=len)
-    batch, kept = Batch.from_lists(sentences, sentences), {}
+    batch, kept = make_batch(sentences, sentences), {}
 
     def keep(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -71,7 +70,7 @@ def test_the_estimate_covers_what_a_pass_really_keeps(options, precision):
 
 def test_activation_checkpointing_repeats_the_dropout_masks():
     model = random_model(dropout=0.2, attention_dropout=0.2)
-    batch = Batch.from_lists(random_sentences(9, seed=1), random_sentences(9, seed=2))
+    batch = make_batch(random_sentences(9, seed=1), random_sentences(9, seed=2))
     calls, found = [], []
     model.decoder.layers[0].self_attention.register_forward_hook(
         lambda *_: calls.append(model.decoder.checkpoint_activations)

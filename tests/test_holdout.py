@@ -10,6 +10,7 @@ from support import files, metrics, prepared, texts_of, train, write_corpus
 from seqloom import SeqloomError
 from seqloom.config import load_config
 from seqloom.data.survey import survey
+from seqloom.tasks.base import task_of
 
 
 def corpus_of(stem, pairs):
@@ -18,7 +19,7 @@ def corpus_of(stem, pairs):
 
 def held_out(folder, data):
     config = load_config({"preset": "tiny", "out": folder, "data": data})
-    return survey(config.data, config.cache).holding_out().held_out
+    return survey(config.data, config.cache, task_of(config)).holding_out().held_out
 
 
 def recorded(out):

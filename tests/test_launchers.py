@@ -20,7 +20,9 @@ from support import (
 
 from seqloom import SeqloomError
 from seqloom.config import load_config
-from seqloom.trainer.engine.launcher import reconcile
+from seqloom.trainer.distributed.launcher import reconcile
+
+pytestmark = pytest.mark.processes
 
 SHIPPED = ROOT / "configs/accelerate"
 USERS_JSON = {

@@ -2,22 +2,23 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import LAYOUTS, ROTARY, VOCAB, gradients, random_model, random_sentences
+from support import BOS, EOS, LAYOUTS, PAD, ROTARY, VOCAB, gradients, make_batch, random_model, random_sentences
 from torch import nn
 from torch.func import functional_call
 from torch.nn.utils.rnn import pad_sequence
 
-from seqloom.batch import BOS, PAD, Batch, Packed, fix_shape, round_tokens
+from seqloom.batch import Packed, fix_shape, round_tokens
 from seqloom.config import ModelConfig
 from seqloom.device import BACKENDS, Cpu, Cuda
-from seqloom.model import loss as loss_module
-from seqloom.model.attention import prepare_attention, within_sentences
-from seqloom.model.dropout import Dropout
-from seqloom.model.kernels import gpu_attention
-from seqloom.model.norms import Norm
+from seqloom.model.kernels import chunked_loss, gpu_attention, setup
+from seqloom.model.kernels.attention import prepare_attention, within_sentences
+from seqloom.model.kernels.dropout import Dropout
+from seqloom.model.kernels.norm import Norm
+from seqloom.model.loss import smoothed_cross_entropy
 from seqloom.model.positions import RelativeBias
 
 each_layout = pytest.mark.parametrize("options", LAYOUTS.values(), ids=LAYOUTS)
@@ -78,7 +79,7 @@ def padded_loss(model, sources, targets, smoothing):
 def test_loss_and_gradients_equal_the_padded_reference(options, norm, filler):
     model = random_model(norm=norm, **options).double()
     sources, targets = random_sentences(40, seed=1), random_sentences(40, seed=2, longest=45)
-    batch = Batch.from_lists(sources, targets, filler)
+    batch = make_batch(sources, targets, filler)
     assert len(within_sentences(batch.target, batch.source, heads=4).masks) > 1
     ours, reference = model(batch, 0.1).total, padded_loss(model, sources, targets, 0.1)
     torch.testing.assert_close(ours, reference, rtol=1e-10, atol=0)
@@ -89,11 +90,11 @@ def test_loss_and_gradients_equal_the_padded_reference(options, norm, filler):
 @pytest.mark.parametrize("sharpness", [1, 300])
 def test_chunked_loss_equals_cross_entropy(smoothing, sharpness, monkeypatch):
     monkeypatch.setattr(Cpu, "logits_per_chunk", 1)
-    monkeypatch.setattr(loss_module, "_MIN_ROWS", 100)
+    monkeypatch.setattr(chunked_loss, "_MIN_ROWS", 100)
     torch.manual_seed(0)
     inputs = (sharpness * torch.randn(700, 16)).requires_grad_(), torch.randn(VOCAB, 16, requires_grad=True)
     labels = torch.randint(VOCAB, (700,))
-    ours = loss_module.smoothed_cross_entropy(*inputs, labels, smoothing).total
+    ours = smoothed_cross_entropy(*inputs, labels, labels != PAD, smoothing).total
     plain = F.cross_entropy(F.linear(*inputs), labels, ignore_index=PAD, reduction="sum", label_smoothing=smoothing)
     torch.testing.assert_close(ours, plain, rtol=1e-5, atol=0)
     for got, expected in zip(*(torch.autograd.grad(3 * each, inputs) for each in (ours, plain)), strict=True):
@@ -104,7 +105,7 @@ def test_chunked_loss_equals_cross_entropy(smoothing, sharpness, monkeypatch):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.06), (torch.float16, 0.02)])
 def test_mixed_precision_follows_fp32(options, dtype, tolerance):
     model = random_model(**options)
-    batch = Batch.from_lists(random_sentences(30, seed=1), random_sentences(30, seed=2), round_tokens)
+    batch = make_batch(random_sentences(30, seed=1), random_sentences(30, seed=2), round_tokens)
     with torch.autocast("cpu", dtype):
         narrow = model(batch, 0.1).total
     wide = model(batch, 0.1).total
@@ -118,10 +119,10 @@ def test_mixed_precision_follows_fp32(options, dtype, tolerance):
 def test_fused_layers_give_each_parameter_the_gradient_of_separate_ones(options, frozen):
     """In fp32, so that a weight in the wrong place cannot pass for rounding."""
     plain, fused = random_model(**options), random_model(**options)
-    batch = Batch.from_lists(random_sentences(30, seed=1), random_sentences(30, seed=2), round_tokens)
+    batch = make_batch(random_sentences(30, seed=1), random_sentences(30, seed=2), round_tokens)
     for name, parameter in (*plain.named_parameters(), *fused.named_parameters()):
         parameter.requires_grad_(not (frozen and frozen in name))
-    casts = fused.fuse_layers(torch.float32)
+    casts = setup.fuse_linears(fused, torch.float32)
     assert fused.state_dict().keys() == plain.state_dict().keys()
     for _ in range(2):  # the second time, with the weights that a step has changed
         casts.refresh()
@@ -139,7 +140,7 @@ def test_fused_layers_give_each_parameter_the_gradient_of_separate_ones(options,
 @each_layout
 def test_bins_from_the_loader_change_nothing_and_leave_none_to_build(options, monkeypatch):
     model = random_model(**options)
-    batch = Batch.from_lists(random_sentences(30, seed=1), random_sentences(30, seed=2, longest=50), round_tokens)
+    batch = make_batch(random_sentences(30, seed=1), random_sentences(30, seed=2, longest=50), round_tokens)
     expected, prepared = model(batch).total, prepare_attention(batch, "sdpa", model.config, torch.device("cpu"))
     monkeypatch.delattr("seqloom.model.kernels.bins.fill_bins")
     assert model(prepared).total == expected
@@ -149,11 +150,11 @@ def test_bins_from_the_loader_change_nothing_and_leave_none_to_build(options, mo
 def test_no_token_sees_the_future_or_another_sentence(options):
     model = random_model(**options)
     sources, targets = random_sentences(6, seed=3, longest=7), random_sentences(6, seed=4, longest=7)
-    batch = Batch.from_lists(sources, targets, round_tokens)
+    batch = make_batch(sources, targets, round_tokens)
     embedded = []
     for table in model.embeddings.values():
         table.register_forward_hook(lambda _module, _ids, output: embedded.append(output))
-    states = model.states(batch)
+    states = model.hidden_states(batch)
     source_of, target_of = (
         torch.repeat_interleave(torch.from_numpy(side.lengths)) for side in (batch.source, batch.target)
     )
@@ -168,15 +169,31 @@ def test_no_token_sees_the_future_or_another_sentence(options):
 @pytest.mark.parametrize("fill", [round_tokens, fix_shape])
 def test_a_batch_of_filler_alone_has_no_loss_and_no_gradient(options, fill):
     model = random_model(**options)
-    loss = model(Batch.from_lists([], [], fill), 0.1).total
+    loss = model(make_batch([], [], fill), 0.1).total
     assert loss == 0
     assert not any(gradient.any() for gradient in gradients(loss, model).values())
+
+
+@pytest.mark.parametrize("fill", [None, fix_shape])
+def test_a_target_prefix_is_read_and_has_no_loss(fill):
+    model, sources, targets = random_model().double(), [[4, 5, EOS], [6, EOS]], [[7, 8, 9, EOS], [10, 11, EOS]]
+    plain = model(make_batch(sources, targets)).log_probs
+    prefixed = model(make_batch(sources, targets, fill, prefix_lengths=np.array([2, 1])))
+    torch.testing.assert_close(prefixed.total, -plain[[2, 3, 5, 6]].sum())
+    assert prefixed.log_probs.nonzero()[:, 0].tolist() == [2, 3, 5, 6]
+
+
+def test_flops_count_each_weight_by_the_tokens_that_it_reads():
+    model = random_model()
+    attention, feed_forward = 4 * 32 * 32, 2 * 32 * 48
+    assert model.training_flops(1, 0) == 6 * 2 * (attention + feed_forward + attention // 2)
+    assert model.training_flops(0, 1) == 6 * (2 * (attention + feed_forward + attention // 2) + VOCAB * 32)
 
 
 @pytest.mark.parametrize("key", [None, "dropout", "embedding_dropout", "attention_dropout", "ff_dropout"])
 def test_each_dropout_acts_in_training_only(key):
     model = random_model(**({key: 0.3} if key else {}))
-    batch = Batch.from_lists(random_sentences(5, seed=1), random_sentences(5, seed=2))
+    batch = make_batch(random_sentences(5, seed=1), random_sentences(5, seed=2))
     assert (model(batch).total != model(batch).total) == bool(key)
     assert model.eval()(batch).total == random_model()(batch).total
 
@@ -205,9 +222,7 @@ def test_dropout_has_the_gradient_of_its_mask(added):
 
 @pytest.mark.parametrize(("causal", "dtype"), [(False, torch.float64), (True, torch.float64), (False, torch.bfloat16)])
 def test_plain_attention_equals_sdpa_on_each_sentence(causal, dtype, monkeypatch):
-    batch = Batch.from_lists(
-        random_sentences(30, seed=1, longest=40), random_sentences(30, seed=2, longest=80), round_tokens
-    )
+    batch = make_batch(random_sentences(30, seed=1, longest=40), random_sentences(30, seed=2, longest=80), round_tokens)
     sides = batch.target, batch.target if causal else batch.source
     inputs = [torch.randn(len(side.ids), 2, 8).to(dtype).requires_grad_() for side in (*sides, sides[1])]
     parts = (
@@ -245,7 +260,7 @@ def test_the_loss_with_a_bias_and_without_the_pad_class_equals_cross_entropy():
     torch.manual_seed(0)
     states, weight, bias = inputs = [torch.randn(shape).double().requires_grad_() for shape in ((99, 8), (9, 8), (9,))]
     labels = torch.randint(9, (99,))
-    ours = loss_module.smoothed_cross_entropy(states, weight, labels, 0.1, bias, first=1).total
+    ours = smoothed_cross_entropy(states, weight, labels, labels != PAD, 0.1, bias, first_class=1).total
     plain = F.cross_entropy(F.linear(*inputs)[:, 1:], labels - 1, ignore_index=-1, reduction="sum", label_smoothing=0.1)
     torch.testing.assert_close(*((each, torch.autograd.grad(each, inputs)) for each in (ours, plain)))
 
@@ -262,9 +277,9 @@ def test_rms_norm_equals_torchs():
 @pytest.mark.slow
 def test_compiled_layers_equal_eager_ones():
     model = random_model(**ROTARY)
-    batch = Batch.from_lists(random_sentences(30, seed=1), random_sentences(30, seed=2), round_tokens)
+    batch = make_batch(random_sentences(30, seed=1), random_sentences(30, seed=2), round_tokens)
     eager = gradients(model(batch, 0.1).total, model)
-    model.compile_layers()
+    setup.compile_layers(model)
     torch.testing.assert_close(gradients(model(batch, 0.1).total, model), eager, rtol=1e-3, atol=1e-3)
 
 
@@ -276,7 +291,7 @@ def test_torchs_compiled_flex_attention_reads_our_tiles_rightly(causal, monkeypa
     from torch.nn.attention.flex_attention import flex_attention
 
     sides = [[*random_sentences(20, seed), [5] * longest] for seed, longest in ((1, 150), (2, 300))]
-    batch, config = Batch.from_lists(*sides, fix_shape), ModelConfig(d_model=64, heads=2)
+    batch, config = make_batch(*sides, fix_shape), ModelConfig(d_model=64, heads=2)
     queries, keys = batch.target, batch.target if causal else batch.source
     inputs = [torch.randn(len(side.ids), 2, 32) for side in (queries, keys, keys)]
     options = {"heads": 2, "causal": causal, "relative": RelativeBias(config, True) if causal else None}

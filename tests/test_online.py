@@ -9,6 +9,8 @@ import pytest
 from loopback import HubServer, WandbServer, serving
 from support import cli, metrics, start_training, train_arguments
 
+pytestmark = pytest.mark.processes
+
 ENDLESS = "train={steps: 100000, save_every: 100000, eval_every: 100000}"
 
 
@@ -56,7 +58,7 @@ def test_a_pre_empted_run_is_not_reported_as_finished(server, corpus, tmp_path):
 @pytest.mark.slow
 def test_the_stop_button_saves_and_asks_for_no_requeue(server, corpus, tmp_path, monkeypatch):
     (verdicts := tmp_path / "verdicts").mkdir()
-    monkeypatch.setenv("SEQLOOM_VERDICTS", str(verdicts))
+    monkeypatch.setenv("SEQLOOM_EXIT_REASONS", str(verdicts))
     with start_training(tmp_path / "run", *corpus, "wandb.mode=online", ENDLESS, until_step=3) as process:
         server.stop_pressed = True
     assert process.returncode == 128 + signal.SIGINT and os.listdir(verdicts) == ["stopped"]  # noqa: PTH208

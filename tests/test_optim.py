@@ -7,14 +7,14 @@ from torch import nn
 
 from seqloom.config import HardwareConfig, TrainConfig, load_config
 from seqloom.device import BACKENDS, Cpu, Mps
-from seqloom.trainer.engine import Ranks
-from seqloom.trainer.engine.optim import Optimizer, Shard
+from seqloom.trainer.distributed import Ranks
+from seqloom.trainer.optim import Optimizer, Shard
 from seqloom.trainer.schedule import learning_rate
 
 
 @pytest.mark.parametrize(("preset", "d_model"), [("base", 512), ("big", 1024)])
 @pytest.mark.parametrize("step", [1, 2, 3999, 4000, 4001, 50_000, 100_000])
-def test_the_noam_rate_is_the_papers_formula(preset, d_model, step):
+def test_the_noam_learning_rate_is_the_papers_formula(preset, d_model, step):
     paper = d_model**-0.5 * min(step**-0.5, step * 4000**-1.5)
     assert learning_rate(load_config(preset), step) == pytest.approx(paper, rel=1e-12)
 

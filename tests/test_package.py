@@ -10,20 +10,21 @@ from support import ROOT, cli, metrics
 # Each part may import from those after it.
 ORDER = [
     "launch",
-    "diagnosis",
+    "diagnostics",
     "trainer",
     "loading",
     "tracking",
     "interop",
-    "tasks",
     "inference",
+    "tasks",
+    "generation|metrics",
     "model|data",
-    "batch|pictures",
+    "batch",
     "config|device",
-    "files|slurm",
-    "allocator|console|errors|private",
+    "utils",
 ]
-CONFINED = {"accelerate": "engine", "deepspeed": "engine", "torch.distributed": "engine", "wandb": "tracking"}
+PARALLELISM = {"distributed", "engine"}
+CONFINED = {"accelerate": PARALLELISM, "deepspeed": PARALLELISM, "torch.distributed": PARALLELISM, "wandb": {"wandb"}}
 
 
 def imports(path):
@@ -42,7 +43,7 @@ def test_imports_point_one_way():
             if name.startswith("seqloom.") and name != "seqloom.SeqloomError":
                 other = name.split(".")[1]
                 assert other == part or level[other] > level[part], f"{path} imports {name}"
-            assert all(home in path.parts for library, home in CONFINED.items() if name.startswith(library)), path
+            assert all(homes & set(path.parts) for library, homes in CONFINED.items() if name.startswith(library)), path
 
 
 @pytest.mark.slow

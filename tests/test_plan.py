@@ -1,20 +1,26 @@
 """The order of the pairs: the same from any resume point and on any layout, from a store or a stream."""
 
 from collections import Counter
+from functools import partial
 from itertools import chain, islice, pairwise
 from random import Random
 
 import numpy as np
 import pytest
-from support import prepared, texts_of, write_corpus
+from support import BOS, PAD, prepared, texts_of, write_corpus
 
 from seqloom import SeqloomError
-from seqloom.batch import PAD, fix_shape, tensors_of
+from seqloom.batch import fix_shape, round_tokens, tensors_of
 from seqloom.data import plan, stream
-from seqloom.data.loader import load_updates, prefetch
+from seqloom.data.loader import load_updates
 from seqloom.data.pairs import Pairs
 from seqloom.data.plan import Position, Window
 from seqloom.data.sources.synthetic import chinese, english
+from seqloom.utils.iteration import prefetch
+
+
+def collate(pairs, rows, fill=round_tokens):
+    return pairs.batch(rows, BOS, fill)
 
 
 def sentences(ids, lengths):
@@ -34,8 +40,8 @@ def first_pairs(data, count):
 
 def loaded(data, position, shares=1, micro_tokens=10_000):
     """Each update's pairs, put together from all shares, and the position after it."""
-    options = {"batch_tokens": 150, "micro_tokens": micro_tokens, "shares": shares}
-    loaders = [load_updates(data.windows(1, position), share=share, **options) for share in range(shares)]
+    options = {"batch_tokens": 150, "micro_tokens": micro_tokens, "ranks": shares}
+    loaders = [load_updates(data.windows(1, position), collate, rank=share, **options) for share in range(shares)]
     for parts in zip(*loaders, strict=True):
         assert len({len(part.batches) for part in parts}) == 1
         found = sorted(pair for part in parts for batch in part.batches.values() for pair in pairs_in(batch))
@@ -139,7 +145,7 @@ def test_subword_sampling_varies_the_pieces_within_the_length_limit(tmp_path, tw
     (plain, pieces), (sampled, _) = epochs(0), epochs(0.3)
     assert texts_of(sampled, pieces) == texts_of(plain, pieces)
     assert sampled.lengths.max() == 14 and all(sampled.lengths.sum(0) > 1.1 * plain.lengths.sum(0))
-    forms = [len(set(pairs_in(each.batch(np.arange(len(each)))))) for each in (plain, sampled)]
+    forms = [len(set(pairs_in(each.batch(np.arange(len(each)), BOS)))) for each in (plain, sampled)]
     assert forms[1] > 2 * forms[0]
     assert (sampled.tokens == pieces.source.id_of("<little>")).sum() == (
         plain.tokens == pieces.source.id_of("<little>")
@@ -200,10 +206,10 @@ def test_fixed_shapes_are_few_and_full(batch_tokens, ranks):
     lengths = (random.gamma(3, 9, (30_000, 1)) * random.normal(1, 0.12, (30_000, 2))).clip(2, 256).astype(int)
     pairs = Pairs.of(np.full(lengths.sum(), 5), lengths)
     windows = (Window.of(pairs, random.permutation(len(pairs)), 0) for _ in range(20))
-    options = {"batch_tokens": batch_tokens, "micro_tokens": 10**6, "share": ranks - 1, "shares": ranks}
-    updates = islice(load_updates(windows, fill=fix_shape, **options), 300)
+    options = {"batch_tokens": batch_tokens, "micro_tokens": 10**6, "rank": ranks - 1, "ranks": ranks}
+    updates = islice(load_updates(windows, partial(collate, fill=fix_shape), **options), 300)
     batches = [batch for update in updates for batch in update.batches.values()]
     sides = [side for batch in batches for side in (batch.source, batch.target)]
     assert sum(int(side.ids.count_nonzero()) for side in sides) > 0.97 * sum(len(side.ids) for side in sides)
-    assert all(0 < side.lengths.min() <= side.lengths.max() <= side.bound == 256 for side in sides)
+    assert all(0 < side.lengths.min() <= side.lengths.max() <= side.length_bound == 256 for side in sides)
     assert len({tuple(map(len, tensors_of(batch))) for batch in batches}) <= 30

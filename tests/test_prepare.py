@@ -10,10 +10,13 @@ import pytest
 from support import SEQLOOM, cli, files, metrics, prepared, report_on, snapshot, texts_of, train, write_corpus
 
 from seqloom import SeqloomError
-from seqloom.config import load_config
-from seqloom.data import duplicates, prepare, survey
+from seqloom.config import ModelConfig, load_config
+from seqloom.data import duplicates, prepare, scan, survey
 from seqloom.data.encode import Encoder
 from seqloom.data.sources import corpus as sources
+from seqloom.tasks import TranslationTask
+
+TASK = TranslationTask(ModelConfig())
 
 
 def corpus_of(folder, pairs, stem="text"):
@@ -74,6 +77,7 @@ def test_a_corpus_that_would_mostly_be_dropped_is_refused(tmp_path, pairs, strea
             prepared(tmp_path, data, more)
 
 
+@pytest.mark.processes
 def test_the_command_reports_lengths_and_overlap(tmp_path, pairs):
     valid = [*pairs[:3], (pairs[3][0], "别的"), *pairs[200:210]]
     overrides = [
@@ -110,13 +114,15 @@ def test_sides_that_do_not_belong_together_are_named(tmp_path, pairs):
 def test_distant_shifts_and_sorted_sides_are_refused_and_summaries_are_not(tmp_path, pairs):
     def refusal(sources, targets):
         config = load_config({"data": {"train": corpus_of(tmp_path, list(zip(sources, targets, strict=False)))}})
-        surveyed = survey.survey(config.data, tmp_path)
-        return surveyed.found[0].alignment.badly_shifted or " ".join(surveyed.warnings)
+        surveyed = survey.survey(config.data, tmp_path, TASK)
+        return surveyed.stats[0].alignment.badly_shifted or " ".join(surveyed.warnings)
 
     random = Random(0)
     words = [[random.randrange(5000) for _ in range(random.randint(4, 40))] for _ in range(2000)]
     a, b = ([" ".join(f"{letter}{word}" for word in line) for line in words] for letter in "ab")
     assert refusal(a, b) == ""
+    for count in (200, 2000):  # sorted by length, every small shift matches as well as none
+        assert refusal(*zip(*sorted(zip(a[:count], b, strict=False), key=lambda pair: len(pair[0])), strict=True)) == ""
     assert "matches target line n-50" in refusal(a, b[50:])
     assert "matches target line n+700" in refusal(a[700:], b)
     assert refusal(a, [" ".join(random.choices(line.split(), k=random.randint(4, 9))) for line in a]) == ""
@@ -135,11 +141,11 @@ def test_training_refuses_shifted_sides_unless_told(tmp_path, pairs):
 
 
 def test_the_tokenizer_sees_every_part_of_sorted_and_small_corpora(tmp_path, pairs, monkeypatch):
-    monkeypatch.setattr(survey, "_SAMPLE_BYTES", 20_000)
+    monkeypatch.setattr(scan, "_SAMPLE_BYTES", 20_000)
     large = corpus_of(tmp_path, [*pairs[:2000], *((f"zebra {a}", b) for a, b in pairs[2000:])])
     little = corpus_of(tmp_path, [(f"quokka {a}", b) for a, b in pairs[:3]], "little") | {"weight": 1}
     source = prepared(tmp_path, {"train": [large, little], "valid": large, "vocab_size": 600}).vocabulary.source
-    assert source.pieces(source.encode(["zebra quokka"])[0]) == ["▁zebra", "▁quokka", "</s>"]
+    assert source.tokens_of(source.encode(["zebra quokka"])[0]) == ["▁zebra", "▁quokka", "</s>"]
 
 
 def test_the_cache_follows_content_and_settings(tmp_path, pairs, settled):
@@ -201,15 +207,16 @@ def test_interrupted_preparation_goes_on_where_it_stopped(tmp_path, pairs, monke
 
 def test_a_file_that_changes_between_the_passes_is_refused(tmp_path, pairs):
     config = load_config("tiny", files("train", *write_corpus(tmp_path / "text", pairs[:100]))).data
-    surveyed = survey.survey(config, tmp_path)
+    surveyed = survey.survey(config, tmp_path, TASK).holding_out()
     write_corpus(tmp_path / "text", pairs[1:101])
     with pytest.raises(SeqloomError, match="changed while it was being read"):
         prepare.prepare(surveyed, config, tmp_path)
     write_corpus(tmp_path / "text", pairs[:100])
-    data = prepare.prepare(survey.survey(config, tmp_path), config, tmp_path)
+    data = prepare.prepare(survey.survey(config, tmp_path, TASK).holding_out(), config, tmp_path)
     assert set(texts_of(data.store.pairs, data.vocabulary)) < set(pairs[:100])
 
 
+@pytest.mark.processes
 def test_runs_that_start_together_share_one_preparation(tmp_path):
     command = [*SEQLOOM, "data", "tiny", f"data.cache={tmp_path}", "--json"]
     both = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in range(2)]

@@ -11,11 +11,13 @@ from safetensors.torch import load_file, save_file
 from stock import open_stock, save_marian, save_t5, stock_scores
 from support import (
     EXACT,
+    UNK,
     assert_same_experiment,
     assert_same_run,
     cli,
     cut_back,
     files,
+    make_batch,
     metrics,
     snapshot,
     train,
@@ -26,10 +28,11 @@ from support import (
 
 import seqloom
 from seqloom import SeqloomError
-from seqloom.batch import UNK, Batch, Packed
+from seqloom.batch import Packed
 from seqloom.config import SearchConfig, dump_config, load_config
+from seqloom.generation.search import search
 from seqloom.model.positions import sinusoids
-from seqloom.model.search import search
+from seqloom.tasks.translation import longest_target
 
 KINDS = {
     "marian": (save_marian, {}),
@@ -60,17 +63,19 @@ def test_scores_equal_transformers(stock, sides, kind):
 def test_greedy_search_equals_generate(stock, sides, kind):
     ours, (tokenizer, model) = seqloom.load(stock[kind]), open_stock(stock[kind])
     source = Packed.from_lists(ours.vocabulary.source.encode(sides[0]))
-    found = search([ours.model], source, torch.full((len(sides[0]),), 30), SearchConfig(beam=1), unknown=True)
+    limits, special = torch.full((len(sides[0]),), 30), ours.vocabulary.target.special
+    found = search([ours.model], source, limits, SearchConfig(beam=1), special, allow_unknown=True)
     limits = {"max_new_tokens": 30, "min_new_tokens": 1, "forced_eos_token_id": tokenizer.eos_token_id}
     inputs = tokenizer(sides[0], padding=True, return_tensors="pt")
     outputs = model.generate(**inputs, **limits, suppress_tokens=[tokenizer.pad_token_id])
     for [best], theirs in zip(found, outputs.tolist(), strict=True):
         expected = tokenizer.convert_ids_to_tokens(theirs[1 : theirs.index(tokenizer.eos_token_id, 1)])
-        assert ours.vocabulary.target.pieces(best.ids) == [
+        assert ours.vocabulary.target.tokens_of(best.ids) == [
             piece or f"<unused_{at}>" for piece, at in zip(expected, theirs[1:], strict=False)
         ]
 
 
+@pytest.mark.processes
 def test_the_commands_take_a_pretrained_model(stock, pairs, tmp_path):
     source, target = write_corpus(tmp_path / "test", pairs[:4])
     translated = cli("translate", stock["marian"], "-i", source, "--beam=1", "--prefix=>>zh<<")
@@ -142,7 +147,8 @@ def test_older_marian_files_load_as_they_were_trained(stock, sides, tmp_path, fo
 
 def test_a_fine_tuned_model_writes_as_long_a_text_as_it_takes(stock, corpus, tmp_path):
     out = train(tmp_path, *corpus, f"model.init={stock['t5-gated']}", "train.steps=1")
-    assert seqloom.load(out).longest_target == seqloom.load(out).seen.longest_source == 512
+    tuned = seqloom.load(out).trained
+    assert longest_target(tuned) == tuned.length_stats.longest_source == 512
 
 
 def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
@@ -227,6 +233,7 @@ def test_a_script_that_the_tokenizer_lacks_is_not_trained_on_as_unknown(stock, t
     assert "40 of 800 target characters, such as ж" in capsys.readouterr().err
 
 
+@pytest.mark.processes
 def test_every_strategy_fine_tunes_alike_and_leaves_frozen_parts_alone(stock, corpus, tmp_path):
     common = *corpus, *EXACT, "train.lr=3e-3", "train.warmup=2", "hardware.micro_tokens=600"
     recipes = {
@@ -255,7 +262,7 @@ def test_t5_small_from_the_hub_equals_transformers():
     outputs = model.generate(**tokenizer(lines, padding=True, return_tensors="pt"), max_new_tokens=40)
     texts = ours.translate(lines, beam=1)
     assert texts == tokenizer.batch_decode(outputs, skip_special_tokens=True)
-    batch = Batch.from_lists(*(ours.vocabulary.source.encode(side[:1]) for side in (lines, texts)))
+    batch = make_batch(*(ours.vocabulary.source.encode(side[:1]) for side in (lines, texts)))
     assert UNK not in batch.labels
     theirs = model(input_ids=batch.source.ids[None] - 1, labels=batch.labels[None] - 1).logits[0]
-    torch.testing.assert_close(ours.model.logits(ours.model.states(batch))[:, 1:], theirs, rtol=0, atol=1e-4)
+    torch.testing.assert_close(ours.model.logits(ours.model.hidden_states(batch))[:, 1:], theirs, rtol=0, atol=1e-4)

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from support import EXACT, ROOT, assert_same_experiment, train_many
 
-from seqloom import private
+from seqloom.utils import private
 
 
 def test_no_other_module_reaches_into_a_library():
@@ -18,10 +18,10 @@ def test_no_other_module_reaches_into_a_library():
     nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
     ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     ours |= {node.attr for _, node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
-    ours |= {"__init__", "__name__", "__qualname__", "__version__", "_exit"}  # os._exit is documented
+    ours |= {"_exit", "_fields"}  # both are documented
     for path, node in nodes:
         if isinstance(node, ast.Attribute) and node.attr not in ours:
-            assert not re.match("_|ds_|ops$", node.attr), f"{path}, line {node.lineno}"
+            assert not re.match("_[^_]|ds_|ops$", node.attr), f"{path}, line {node.lineno}"
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not re.search(r"[. ]_[a-z]", ast.unparse(node)), f"{path}, line {node.lineno}"
 
@@ -43,15 +43,15 @@ def test_torchs():
     torch.testing.assert_close(private.relu_gradient(grad, y := x.relu()), *torch.autograd.grad(y, x, grad))
 
     values = [torch.ones(1)]
-    private.add_each(values, [torch.tensor([3.0])])
-    private.lerp_each(values, [torch.zeros(1)], 0.25)
+    private.foreach_add(values, [torch.tensor([3.0])])
+    private.foreach_lerp(values, [torch.zeros(1)], 0.25)
     assert values == [3]
-    private.multiply_each(values, torch.tensor(4.0))
-    private.divide_each(values, torch.tensor(2.0))
+    private.foreach_mul(values, torch.tensor(4.0))
+    private.foreach_div(values, torch.tensor(2.0))
     assert values == [6]
-    private.copy_each(values, [torch.ones(1, dtype=torch.bfloat16)])
+    private.foreach_copy(values, [torch.ones(1, dtype=torch.bfloat16)])
     assert values == [1]
-    private.zero_each(values)
+    private.foreach_zero(values)
     assert values == [0]
 
 
@@ -64,6 +64,7 @@ def test_accelerates():
     private.forget_accelerator(AcceleratorState)
 
 
+@pytest.mark.processes
 def test_deepspeeds(corpus, tmp_path):
     """A wrong place or norm would change the weights. test_strategies.py does the same on several ranks."""
     strategies = "ddp", "zero1", "zero3"

@@ -10,11 +10,14 @@ from uuid import uuid4
 import pytest
 from support import SEQLOOM, cli, metrics, torchrun, train_arguments
 
+pytestmark = pytest.mark.processes
+
 needs_root = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")
 JOIN = """
 from datetime import timedelta
 from seqloom.config import HardwareConfig
-from seqloom.trainer.engine import Ranks, rendezvous
+from seqloom.trainer.distributed import Ranks
+from seqloom.trainer.distributed import rendezvous
 rendezvous._CONNECTING = timedelta(seconds=3)
 """
 

@@ -34,7 +34,7 @@ from support import (
 
 import seqloom
 from seqloom import SeqloomError
-from seqloom.files import FORMAT
+from seqloom.utils.files import FORMAT
 
 RECIPES = {
     "adam-fp32": [],
@@ -68,6 +68,7 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, corpus, reci
         assert_same_run(train(cut_back(unbroken, tmp_path / str(step), step), *settings), unbroken)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL], ids=lambda number: number.name
 )
@@ -86,6 +87,7 @@ def test_a_stopped_process_resumes_exactly(tmp_path, corpus, number):
     assert not list(out.rglob("*.partial"))
 
 
+@pytest.mark.processes
 def test_where_locks_do_not_reach_the_earlier_of_two_processes_stops(tmp_path, corpus):
     settings = *corpus, "train.steps=100000"
     with start_training(tmp_path, *settings, until_step=1, stderr=subprocess.PIPE) as earlier:
@@ -96,6 +98,7 @@ def test_where_locks_do_not_reach_the_earlier_of_two_processes_stops(tmp_path, c
             later.kill()
 
 
+@pytest.mark.processes
 def test_a_second_process_on_the_same_folder_is_refused(tmp_path, corpus):
     settings = *corpus, "train.steps=100000"
     with start_training(tmp_path, *settings, until_step=1) as process:
@@ -114,6 +117,7 @@ def test_a_mount_without_locks_holds_a_run(finished, settings, tmp_path, monkeyp
     assert_same_run(train(tmp_path, *settings), finished)
 
 
+@pytest.mark.processes
 def test_a_failed_save_leaves_the_last_checkpoint(out, finished, settings):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -217,6 +221,7 @@ def test_a_run_with_its_checkpoints_on_another_disk_extends(tmp_path, settings):
         assert next(out.glob("earlier/*/step-000008/model.safetensors")).read_bytes() == last
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("ending", ["the pipe closes", "Ctrl-C ends the reader too", "the terminal closes"])
 def test_a_run_whose_output_is_lost_saves(tmp_path, corpus, ending):
     reader, writer = pty.openpty() if "terminal" in ending else os.pipe()

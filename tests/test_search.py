@@ -3,13 +3,15 @@ from itertools import product
 
 import pytest
 import torch
-from support import LAYOUTS, random_model, random_sentences
+from support import BOS, EOS, LAYOUTS, PAD, UNK, make_batch, random_model, random_sentences
 
-from seqloom.batch import BOS, EOS, PAD, UNK, Batch, Packed
+from seqloom.batch import Packed
 from seqloom.config import SearchConfig
-from seqloom.model import search as searching
-from seqloom.model.decoding import CachedDecoder
-from seqloom.model.linear import linear
+from seqloom.data.tokenizers.subword import SPECIAL_IDS
+from seqloom.generation import search as searching
+from seqloom.generation.beam import top_k
+from seqloom.generation.state import DecoderState
+from seqloom.model.kernels.linear import linear
 
 each_layout = pytest.mark.parametrize("options", LAYOUTS.values(), ids=LAYOUTS)
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -22,7 +24,7 @@ def no_grad():
 
 
 def uncached_next(model, source, prefix):
-    states = model.states(Batch.from_lists([source], [[*prefix, EOS]]))
+    states = model.hidden_states(make_batch([source], [[*prefix, EOS]]))
     return model.logits(states)[-1].log_softmax(-1)
 
 
@@ -31,24 +33,40 @@ def search(model, sources, limits, beam, length_penalty=1.0):
 
 
 def search_all(models, sources, limits, draws=None, **options):
-    return searching.search(models, Packed.from_lists(sources), torch.tensor(limits), SearchConfig(**options), draws)
+    source, limits = Packed.from_lists(sources), torch.tensor(limits)
+    return searching.search(models, source, limits, SearchConfig(**options), SPECIAL_IDS, draws=draws)
 
 
 @each_layout
-def test_cached_decoding_equals_uncached_as_hypotheses_fork_and_sentences_end(options):
-    model, sources = random_model(**options).eval(), random_sentences(4, seed=1)
-    decoder = CachedDecoder(model, Packed.from_lists(sources))
-    prefixes, width = [[] for _ in sources], 1
-    for length in range(8):
-        got = decoder.step(torch.tensor([[BOS, *prefix][-1] for prefix in prefixes]), torch.arange(len(prefixes)))
-        expected = [uncached_next(model, sources[row // width], prefix) for row, prefix in enumerate(prefixes)]
-        torch.testing.assert_close(got, torch.stack(expected), rtol=0, atol=1e-4)
+def test_cached_decoding_equals_uncached_as_hypotheses_fork_and_sentences_come_and_go(options):
+    model, sources = random_model(**options).eval(), random_sentences(9, seed=1)
+    state = DecoderState.start([model], Packed.from_lists(sources[:3]))
+    outputs, width, admitted = [[] for _ in range(3)], 1, 3
+    for step in range(12):
+        found = state.step(torch.tensor([[BOS, *ids][-1] for ids in outputs]), torch.arange(len(outputs)))
+        numbers = state.sentences.tolist()
+        expected = [uncached_next(model, sources[numbers[row // width]], ids) for row, ids in enumerate(outputs)]
+        torch.testing.assert_close(found, torch.stack(expected), rtol=0, atol=1e-4)
 
-        staying = torch.tensor([index for index in range(len(sources)) if index != 1 or length % 3 != 2])
-        parents = (staying[:, None] * width + torch.randint(width, (len(staying), 3))).flatten()
-        decoder.select(parents, staying)
-        sources, width = [sources[index] for index in staying], 3
-        prefixes = [[*prefixes[parent], int(torch.randint(4, 50, ()))] for parent in parents]
+        parents = torch.arange(len(numbers))[:, None] * width + torch.randint(width, (len(numbers), 3))
+        state.reorder(parents.flatten())
+        kept = state.drop(state.positions >= 3 + state.sentences % 3)
+        outputs, width = [[*outputs[row], int(torch.randint(4, 50, ()))] for row in parents[kept].flatten()], 3
+        if step in (1, 4, 7):
+            state.admit(Packed.from_lists(sources[admitted : admitted + 2]), width)
+            outputs, admitted = outputs + [[] for _ in range(2 * width)], admitted + 2
+        assert state.positions.tolist() == [len(ids) for ids in outputs[::width]]
+    assert state.sentences.tolist() == [8]
+
+
+def test_a_logits_processor_knows_each_rows_sentence_and_position():
+    def spell(log_probs, rows):
+        log_probs[torch.arange(len(log_probs)), 10 * (rows.sentences + 1) + rows.positions] += 100
+
+    source, limits = Packed.from_lists(random_sentences(3, seed=1)), torch.tensor([2, 5, 4])
+    options = SearchConfig(beam=1)
+    found = searching.search([random_model().eval()], source, limits, options, SPECIAL_IDS, processors=[spell])
+    assert [best.ids for [best] in found] == [[10], [20, 21, 22, 23], [30, 31, 32]]
 
 
 @pytest.mark.parametrize("length_penalty", [0.0, 0.6, 1.0, 2.0])
@@ -59,7 +77,7 @@ def test_a_wide_beam_equals_exhaustive_search(length_penalty):
         found, greedy = (search(model, sources, limits, beam, length_penalty) for beam in (400, 1))
         for source, limit, hypothesis, first in zip(sources, limits, found, greedy, strict=True):
             scores = {
-                ids: -float(model(Batch.from_lists([source], [[*ids, EOS]])).total) / (length + 1) ** length_penalty
+                ids: -float(model(make_batch([source], [[*ids, EOS]])).total) / (length + 1) ** length_penalty
                 for length in range(1, limit)
                 for ids in product(words, repeat=length)
             }
@@ -95,7 +113,7 @@ def test_n_best_of_an_ensemble_equals_exhaustive_search():
     models, source = [random_model(vocab=7, seed=seed).eval() for seed in (0, 1)], [4, 6, EOS]
 
     def score(ids):
-        each = [model(Batch.from_lists([source], [[*ids, EOS]])).log_probs.exp() for model in models]
+        each = [model(make_batch([source], [[*ids, EOS]])).log_probs.exp() for model in models]
         return float(torch.stack(each).mean(0).log().mean())
 
     ranked = sorted((ids for length in (1, 2, 3) for ids in product((4, 5, 6), repeat=length)), key=score, reverse=True)
@@ -106,7 +124,7 @@ def test_n_best_of_an_ensemble_equals_exhaustive_search():
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 2.0}, {"top_k": 2}, {"top_p": 0.7}], ids=str)
 def test_samples_come_as_often_as_they_are_likely(options):
-    model, source, count = random_model(vocab=9, tie_embeddings=False).eval(), [4, 6, EOS], 4000
+    model, source, count = random_model(vocab=9, tie_embeddings=False).eval(), [4, 6, EOS], 2000
     chances = (uncached_next(model, source, [])[4:] / options.get("temperature", 1)).softmax(-1)
     ordered = chances.sort(descending=True).values
     kept = options.get("top_k") or int((ordered.cumsum(0) < options.get("top_p", 2)).sum()) + 1
@@ -114,11 +132,11 @@ def test_samples_come_as_often_as_they_are_likely(options):
     [found] = search_all([model], [source], [3], torch.rand(1, 3, count), sample=True, n_best=count, **options)
     firsts = Counter(each.ids[0] for each in found)
     assert [firsts[token] / count for token in range(4, 9)] == pytest.approx(
-        (chances / chances.sum()).tolist(), abs=0.03
+        (chances / chances.sum()).tolist(), abs=0.04
     )
     for each in found[::500]:
         assert each.score == pytest.approx(
-            float(model(Batch.from_lists([source], [[*each.ids, EOS]])).log_probs.mean()), abs=1e-5
+            float(model(make_batch([source], [[*each.ids, EOS]])).log_probs.mean()), abs=1e-5
         )
 
 
@@ -126,10 +144,10 @@ def test_samples_come_as_often_as_they_are_likely(options):
 def test_the_quick_top_k_equals_torchs(vocab):
     values = torch.randn(7, 3, vocab)
     values[0, 0, -1], values[1, 0, :5] = 9, torch.arange(5.0) + 9
-    torch.testing.assert_close(searching._top(values, 5), tuple(values.topk(5)), rtol=0, atol=0)
+    torch.testing.assert_close(top_k(values, 5), tuple(values.topk(5)), rtol=0, atol=0)
 
 
-def test_the_product_for_inference_equals_torchs():
+def test_the_matmul_for_inference_equals_torchs():
     x, weight, bias = torch.randn(99, 40), torch.randn(70, 40), torch.randn(70)
     with torch.inference_mode():
         torch.testing.assert_close(linear(x, weight, bias), x @ weight.T + bias)

@@ -28,7 +28,8 @@ from support import (
 import seqloom
 from seqloom import SeqloomError
 from seqloom.config import load_config
-from seqloom.inference.metrics import Bleu
+from seqloom.metrics import Scorer
+from seqloom.metrics.bleu import Bleu, Chrf
 
 
 def saved(out, step, name="model"):
@@ -55,6 +56,7 @@ def overfitting(tmp_path_factory, pairs):
     return [*data, *every, "train.batch_tokens=100", "model.dropout=0", "train.warmup=5", "train.label_smoothing=0"]
 
 
+@pytest.mark.processes
 def test_patience_stops_the_run_and_the_best_model_is_kept_across_a_resume(tmp_path, overfitting, capsys):
     out = train(tmp_path / "run", *overfitting, "train.patience=3")
     losses = {row["step"]: row["valid/nll"] for row in metrics(out) if "valid/nll" in row}
@@ -122,8 +124,8 @@ def test_short_targets_are_judged_by_chrf(tmp_path, pairs, capsys):
 @pytest.mark.parametrize("line", ["แมวนอนอยู่บนเสื่อ", "ແມວນອນຢູ່ເທິງເສື່ອ", "ឆ្មាដេកលើកន្ទេល", "ကြောင်အိပ်နေသည်"])
 def test_a_perfect_translation_without_spaces_scores_100(line):
     scorer = Bleu([line])
-    assert scorer.bleu([line]) == pytest.approx(100) and 0 < scorer.bleu([line[:-3]]) < 100
-    assert "tok:char" in scorer.signature and scorer.best_by == "bleu"
+    assert scorer.score([line]) == pytest.approx(100) and 0 < scorer.score([line[:-3]]) < 100
+    assert "tok:char" in scorer.signature and scorer.is_meaningful
 
 
 def test_scores_equal_sacrebleus_and_hold_few_references_at_once(pairs):
@@ -131,7 +133,7 @@ def test_scores_equal_sacrebleus_and_hold_few_references_at_once(pairs):
     answers = [each.replace("e", "a", 1) for each in references]
     expected = {"bleu": BLEU().corpus_score(answers, [references]), "chrf": CHRF().corpus_score(answers, [references])}
     tracemalloc.start()
-    found = Bleu(references).of_answers(answers)
+    found = Scorer([Bleu, Chrf], references).scores(answers)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found == {name: score.score for name, score in expected.items()}
@@ -170,11 +172,14 @@ def test_checkpoints_are_averaged_and_kept_for_it(tmp_path, corpus):
     same(weights(out), {name: sum(part[name] for part in parts) / 3 for name in parts[0]}, 1e-6)
 
 
+@pytest.mark.processes
 def test_averages_and_a_time_budget_are_the_same_under_zero(tmp_path, corpus):
     settings = [*corpus, *EXACT, "train.ema=0.9", "train.average=2", "train.save_every=4", "train.eval_every=1000"]
     sharded = train_arguments(tmp_path / "sharded", *settings, "hardware.strategy=zero3", "train.minutes=1")
-    script = "import seqloom.trainer.budget as b, seqloom.launch.cli as c; f = b.with_steps; b._TRIAL_SHARE = 0; "
-    (program := tmp_path / "six.py").write_text(script + "b.with_steps = lambda config, _: f(config, 6); c.main()")
+    script = "import seqloom.trainer.plan.time_budget as b, seqloom.launch.cli as c; f = b.with_steps; "
+    (program := tmp_path / "six.py").write_text(
+        script + "b._TIMING_SHARE = 0; b.with_steps = lambda config, _: f(config, 6); c.main()"
+    )
     result = cli("train", *sharded, command=torchrun(2, program))
     assert result.returncode == 0, result.stderr
     plain = train(tmp_path / "plain", *settings, "train.warmup=1")

@@ -27,7 +27,9 @@ from support import (
 
 from seqloom import SeqloomError
 from seqloom.config import load_config
-from seqloom.launch.submit import Resources, Submission
+from seqloom.launch.slurm.submit import Resources, Submission
+
+pytestmark = pytest.mark.processes
 
 AWKWARD = """it's a "run" $HOME `touch x` #1 %j"""
 ENDLESS = ["train.steps=100000", "train.save_every=100000", "train.eval_every=100000"]

@@ -155,8 +155,8 @@ def test_cells_are_taken_as_their_writers_meant_them(tmp_path):
         ("a.jsonl", '{"en": "a", "de": true}', NAMED, ", line 1: column 'de' holds True, which is not text"),
         ("a.jsonl", '{"en": "a", "de": "\\ud83d"}', NAMED, ", line 1: column 'de' holds '\\ud83d'"),
         ("a.jsonl", '\n{"en": "a", "de"', NAMED, ", line 2: not a JSON record"),
-        ("a.json", '[\n{"en": "a", "de": "b"},\n', NAMED, ", line 3: the array is not closed"),
-        ("a.json", '[\n["a", "b"],\n["c"]]', INDEXED, ", line 3: no column '1'"),
+        ("a.json", '[\n{"en": "a", "de": "b"},\n', NAMED, ", record 2: not JSON, or truncated"),
+        ("a.json", '[\n["a", "b"],\n["c"]]', INDEXED, ", record 2: no column '1'"),
         ("a.json", "[]", NAMED, ": empty"),
         ("a.parquet", "", NAMED, " is empty, truncated or not Parquet"),
     ],
@@ -170,7 +170,7 @@ def test_bad_input_is_refused_with_its_place(tmp_path, name, content, options, m
 def test_an_endless_line_is_never_loaded_whole(tmp_path, name, start):
     path = saved(tmp_path / f"{name}.gz", gzip.compress(start.encode()) + gzip.compress(b"x" * 2**20) * 200)
     tracemalloc.start()
-    with pytest.raises(SeqloomError, match=r"line 2: .* 1 MB"):
+    with pytest.raises(SeqloomError, match=r"(line|record) 2: .* 1 MB"):
         read(path=path, **INDEXED)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -235,6 +235,7 @@ main()
 """
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("recipe", sorted((ROOT / "configs/recipes").iterdir()), ids=lambda path: path.stem)
 def test_a_recipe_runs_on_a_local_copy_of_its_layout_with_no_network(tmp_path, pairs, recipe):
     spec = load_config(recipe).data.train

@@ -4,10 +4,9 @@ import json
 import shutil
 
 import pytest
-from support import ROOT, metrics
+from support import ROOT, make_batch, metrics
 
 import seqloom
-from seqloom.batch import Batch
 
 STORED = sorted((ROOT / "tests/stored").iterdir())
 
@@ -21,9 +20,7 @@ def test_a_stored_run_translates_and_resumes(folder, tmp_path, monkeypatch):
         translator = seqloom.load(path)
         assert translator.translate(sides[0]) == expected["translations"]
         loss = translator.model(
-            Batch.from_lists(
-                translator.vocabulary.source.encode(sides[0]), translator.vocabulary.target.encode(sides[1])
-            )
+            make_batch(translator.vocabulary.source.encode(sides[0]), translator.vocabulary.target.encode(sides[1]))
         )
         assert loss.total.item() == pytest.approx(expected["loss"], rel=1e-4)
     out = seqloom.train("run/config.yaml", "train.steps=64", "train.log_every=1")

@@ -20,6 +20,8 @@ from support import (
     write_corpus,
 )
 
+pytestmark = pytest.mark.processes
+
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3"]
 # No rank count divides these sizes evenly.
 RECIPES = {

@@ -12,17 +12,32 @@ import pytest
 import torch
 from examples import PRESETS, bar, conllu, label_of, tag_of, write_examples
 from PIL import Image
-from support import EXACT, ROOT, assert_same_experiment, assert_same_run, cli, cut_back, launch_many, metrics, report_on
+from support import (
+    BOS,
+    EOS,
+    EXACT,
+    PAD,
+    ROOT,
+    UNK,
+    assert_same_experiment,
+    assert_same_run,
+    cli,
+    cut_back,
+    launch_many,
+    make_batch,
+    metrics,
+    report_on,
+)
 
 import seqloom
 from seqloom import SeqloomError
-from seqloom.batch import BOS, EOS, PAD, UNK, Batch
 from seqloom.config import load_config
 from seqloom.data.plan import Position
-from seqloom.diagnosis.doctor import examine
-from seqloom.inference.metrics import Accuracy
+from seqloom.diagnostics.doctor import examine
+from seqloom.metrics import Scorer
+from seqloom.metrics.accuracy import Accuracy, MacroF1
 from seqloom.trainer.bench import bench
-from seqloom.trainer.dry_run import DryRun
+from seqloom.trainer.plan.experiment import prepare_experiment
 
 each_task = pytest.mark.parametrize("task", PRESETS)
 VALID = {"classify": "valid.csv", "tag": "valid.conllu", "lm": "valid.txt", "image": "valid"}
@@ -54,6 +69,7 @@ def reported(arguments):
     return report_on(load_config(arguments[0], arguments[1:]))
 
 
+@pytest.mark.processes
 @each_task
 def test_it_learns_and_evaluate_repeats_the_validation(runs, folder, task):
     last = metrics(runs[task])[-1]
@@ -65,6 +81,7 @@ def test_it_learns_and_evaluate_repeats_the_validation(runs, folder, task):
         assert scores[name] == pytest.approx(last[f"valid/{name}"], rel=1e-5)
 
 
+@pytest.mark.processes
 def test_every_task_is_one_experiment_on_any_layout_and_resumes_bit_for_bit(arguments, tmp_path):
     common = "hardware.precision=fp32", "train.log_every=1", "train.save_every=2", "hardware.micro_tokens=200", *EXACT
     layouts = [(task, strategy) for task in PRESETS for strategy in ("ddp", "zero2", "zero3")]
@@ -114,6 +131,7 @@ def test_the_other_commands_serve_it(arguments, runs, tmp_path, task, capsys):
     assert metrics(tuned)[-1]["valid/nll"] == pytest.approx(metrics(runs[task])[-1]["valid/nll"], abs=0.05)
 
 
+@pytest.mark.processes
 def test_predict_answers_each_input_from_the_command_line_and_python(runs, folder, texts):
     lines = [*texts[:3], "", texts[3]]
     for task in ("classify", "tag", "lm"):
@@ -124,7 +142,7 @@ def test_predict_answers_each_input_from_the_command_line_and_python(runs, folde
         assert (answers[3] == "") == (task != "lm")
     for task in ("classify", "tag"):
         model = seqloom.load(runs[task])
-        assert list(model.inputs_in(folder / VALID[task])) == texts[:40]
+        assert list(model.read_inputs(folder / VALID[task])) == texts[:40]
     rows = [line.split("\t") for line in cli("predict", runs["image"], "-i", folder / "valid").stdout.splitlines()]
     paths, labels = zip(*rows, strict=True)
     pictures = [Image.open(path) for path in paths]
@@ -151,7 +169,7 @@ def test_evaluate_refuses_tags_that_do_not_match_their_words(runs):
 
 
 def test_accuracy_and_macro_f1():
-    scores = Accuracy(["a", "a", "b", "c"]).of_answers(["a", "b", "b", ""])
+    scores = Scorer([Accuracy, MacroF1], ["a", "a", "b", "c"]).scores(["a", "b", "b", ""])
     assert scores == pytest.approx({"accuracy": 0.5, "macro_f1": (2 / 3 + 2 / 3 + 0) / 3})
 
 
@@ -168,19 +186,19 @@ def test_a_class_of_long_texts_is_learned_in_parts(tmp_path):
     (table := tmp_path / "texts.csv").write_text("text,label\n" + "".join(rows))
     corpus = {"path": table, "source": "text", "target": "label"}
     settings = {"preset": "classify", "out": tmp_path / "run", "data": {"train": corpus, "valid": corpus}}
-    dry_run, _ = DryRun.of(load_config(settings, ["data.max_length=16"]))
-    pairs, vocabulary = dry_run.prepared.store.pairs, dry_run.prepared.vocabulary
+    experiment, _ = prepare_experiment(load_config(settings, ["data.max_length=16"]))
+    pairs, vocabulary = experiment.prepared.store.pairs, experiment.prepared.vocabulary
     labels = pairs.tokens[pairs.starts + pairs.lengths[:, 0]]
     pieces = sum(map(len, vocabulary.source.encode([row.partition(",")[0] for row in rows], eos=False)))
-    assert pairs.lengths.max() == 16 and not dry_run.prepared.tallies[0].dropped
+    assert pairs.lengths.max() == 16 and not experiment.prepared.tallies[0].dropped
     assert (pairs.lengths[labels == vocabulary.label_ids["long"], 0] - 1).sum() == pieces
 
 
 def test_a_table_of_one_column_gets_an_answer_for_every_row(runs, tmp_path):
     classifier = seqloom.load(runs["classify"])
-    name = classifier.columns["source"]
+    name = classifier.trained.columns["source"]
     (table := tmp_path / "input.csv").write_text(f'{name}\nten cats\n\n{name}\n""\n12\n')
-    assert list(classifier.inputs_in(table)) == ["ten cats", "", name, "", "12"]
+    assert list(classifier.read_inputs(table)) == ["ten cats", "", name, "", "12"]
 
 
 @pytest.mark.parametrize("positions", ["rotary", "relative", "learned"])
@@ -190,7 +208,7 @@ def test_cached_generation_equals_running_the_whole_text_again(arguments, tmp_pa
     tokenizer, prompts, expected = model.vocabulary.target, ["", "Friday evening at", "two hundred"], []
     for ids in tokenizer.encode(prompts, eos=False):
         while len(ids) < 23:
-            logits = model.model.logits(model.model.states(Batch.from_lists([[EOS]], [[*ids, EOS]])))[-1]
+            logits = model.model.logits(model.model.hidden_states(make_batch([[EOS]], [[*ids, EOS]])))[-1]
             logits[[PAD, BOS, UNK, *[EOS] * (not ids)]] = -math.inf
             if (best := int(logits.argmax())) == EOS:
                 break
@@ -208,10 +226,10 @@ def test_documents_keep_their_line_breaks_and_every_token(arguments, texts, tmp_
     preset, *settings = arguments(
         "lm", tmp_path, f"data.train.path={path}", "data.max_length=50", f"data.stream={stream}"
     )
-    ready = DryRun.of(load_config(preset, settings))[0].prepared
+    ready = prepare_experiment(load_config(preset, settings))[0].prepared
     pairs, tokenizer = next(ready.data.windows(1, Position())).pairs, ready.vocabulary.target
     assert pairs.lengths[:, 1].max() == 50
-    assert pairs.batch(np.arange(len(pairs))).labels.tolist() == [
+    assert pairs.batch(np.arange(len(pairs)), BOS).labels.tolist() == [
         each for ids in tokenizer.encode(documents) for each in ids
     ]
 
@@ -232,7 +250,7 @@ def test_conllu_as_it_is_published_and_saved(arguments, runs, tmp_path):
     model = seqloom.load(runs["tag"])
     for text in (marked, "\ufeff" + clean.replace("\n", "\r\n"), clean.strip(), clean.replace("\n\n", "\n")):
         (path := tmp_path / "file.conllu").write_bytes(text.encode())
-        assert list(model.inputs_in(path)) == ["ten cats", "March 3"]
+        assert list(model.read_inputs(path)) == ["ten cats", "March 3"]
     path.write_text(clean.replace("2\tcats\t", "2 cats "))
     with pytest.raises(SeqloomError, match=r"file\.conllu, line 3: not a CoNLL-U word"):
         model.evaluate(path)
@@ -264,7 +282,7 @@ def test_an_image_is_the_same_however_it_was_saved(runs, tmp_path):
     )
     plain.convert("RGB").save(tmp_path / "colour.BMP")
     (tmp_path / ".DS_Store").write_text("not an image")
-    assert [model.as_source(path) for path in model.inputs_in(tmp_path)] == [model.as_source(plain)] * 4
+    assert [model.task.to_source(path) for path in model.read_inputs(tmp_path)] == [model.task.to_source(plain)] * 4
 
 
 @pytest.mark.parametrize("content", [b"", b"text", b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "half"])
@@ -289,6 +307,7 @@ def test_a_label_unseen_in_training_is_named_with_its_line(arguments, runs, tmp_
         seqloom.load(runs["classify"]).evaluate(path)
 
 
+@pytest.mark.processes
 def test_a_model_of_the_wrong_task_is_refused(runs, trained, tmp_path):
     result = cli("translate", runs["classify"], stdin="ten")
     assert (
@@ -309,7 +328,7 @@ def test_a_model_of_the_wrong_task_is_refused(runs, trained, tmp_path):
 @pytest.mark.parametrize(
     ("task", "setting", "message"),
     [
-        ("classify", "task=regress", "none of translate, classify"),
+        ("classify", "task=regress", "none of classify, image"),
         ("classify", "train.best_by=bleu", "has accuracy, macro_f1, loss"),
         ("classify", "model.decoder_layers=2", "has no decoder"),
         ("classify", "data.stream=true", "labels must be known"),
@@ -326,6 +345,7 @@ def test_what_a_task_cannot_do_is_refused(arguments, tmp_path, task, setting, me
         seqloom.train(*arguments(task, tmp_path, setting))
 
 
+@pytest.mark.processes
 def test_the_library_pages_examples_run(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)
     result = cli("-c", "\n".join(blocks), command=[sys.executable], cwd=tmp_path)

@@ -19,6 +19,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 import seqloom
 
+pytestmark = pytest.mark.processes
+
 BLOCK, HEADER = 32768, 7
 
 
@@ -132,7 +134,7 @@ def test_a_run_goes_on_from_its_artifact_and_a_model_can_name_one(tmp_path, corp
             shutil.copy(entry.local_path, folder / entry.path)
         return folder
 
-    for module in ("seqloom.trainer.start", "seqloom.tracking.artifacts"):
+    for module in ("seqloom.trainer.plan.inputs", "seqloom.tracking.wandb.artifacts"):
         monkeypatch.setattr(f"{module}.download", download)
     run_id = logged(out, "run")[0].run_id
     torch.testing.assert_close(seqloom.load(f"wandb://team/p/model-{run_id}:latest").model.state_dict(), weights(out))

@@ -3,13 +3,12 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import assert_same_run, cut_back, files, metrics, saved_steps, train, weights, write_corpus
+from support import assert_same_run, cut_back, files, make_batch, metrics, saved_steps, train, weights, write_corpus
 
 import seqloom
 from seqloom import SeqloomError
-from seqloom.batch import Batch
 from seqloom.config import load_config
-from seqloom.trainer.schedule import dropout_share, learning_rate
+from seqloom.trainer.schedule import dropout_scale, learning_rate
 
 
 @pytest.mark.parametrize(
@@ -38,7 +37,8 @@ def test_the_run_folder_and_its_metrics(tmp_path, corpus):
     left_open = {key for key, value in config.hardware if value == "auto"}
     assert left_open == {"device", "trial", "attention", "triton", "compile", "cuda_graphs"}  # to suit any other card
     assert saved_steps(out)[-3:] == [10, 12, 13] and len(saved_steps(out)) <= 4
-    assert {path.name for path in (out / "model").iterdir()} == {"model.safetensors", "tokenizer.model", "config.json"}
+    names = {path.name for path in (out / "model").iterdir()}
+    assert names == {"model.safetensors", "tokenizer.model", "config.json", "scores.json"}
     assert len({path.stat().st_mode for path in (out / "model").iterdir()}) == 1
 
 
@@ -98,8 +98,8 @@ def test_the_seed_changes_the_run(tmp_path, corpus):
 def test_validation_loss_is_the_plain_log_likelihood_per_token(tmp_path, corpus, pairs):
     out = train(tmp_path, *corpus, "train.steps=5")
     translator = seqloom.load(out)
-    batch = Batch.from_lists(*(translator.vocabulary.target.encode(side) for side in zip(*pairs[600:611], strict=True)))
-    logits = translator.model.states(batch) @ translator.model.output_weight.T
+    batch = make_batch(*(translator.vocabulary.target.encode(side) for side in zip(*pairs[600:611], strict=True)))
+    logits = translator.model.hidden_states(batch) @ translator.model.output_weight.T
     expected = torch.nn.functional.cross_entropy(logits, batch.labels).item()
     assert metrics(out)[-1]["valid/nll"] == pytest.approx(expected, rel=1e-5)
 
@@ -118,4 +118,4 @@ def test_dropout_waits_for_the_repeats_and_resumes_exactly(tmp_path, corpus):
         assert (row["train/loss"] == other["train/loss"]) == (row["train/epoch"] < 2 / 6)
     assert_same_run(train(cut_back(out, tmp_path / "resumed", 8), *settings), out)
     config = load_config("tiny", ["train.dropout_epochs=12"])
-    assert [dropout_share(config, epoch) for epoch in (1.9, 6, 12, 99)] == [0, 0.5, 1, 1]
+    assert [dropout_scale(config, epoch) for epoch in (1.9, 6, 12, 99)] == [0, 0.5, 1, 1]

@@ -10,10 +10,10 @@ from support import SEQLOOM, cli, train, write_corpus
 
 import seqloom
 from seqloom import SeqloomError
+from seqloom.data.segments import join_parts, split_line
 from seqloom.data.text import read_lines
-from seqloom.inference.metrics import Bleu
-from seqloom.inference.segments import join_parts, split_line
-from seqloom.launch import lines as lines_module
+from seqloom.launch.cli import lines as lines_module
+from seqloom.metrics.bleu import Bleu
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +35,7 @@ def test_a_run_a_checkpoint_and_a_copied_model_folder_translate_alike(trained, t
         assert seqloom.load(path).translate(["forty-two books"]) == ["四十二本书"]
 
 
+@pytest.mark.processes
 def test_one_line_comes_out_for_each_line_in(trained, translator, tmp_path):
     lines = ["\ufeffforty-two books\r", "", "  \t", "one\rtwo\x85three\u2028four", "</s>", "March 3, 1987"]
     (source := tmp_path / "in").write_bytes("\n".join(lines).encode())
@@ -80,6 +81,7 @@ def test_parts_are_joined_as_their_script_is_written():
     assert join_parts(["Ja.", "", "Nein.", "你好。", "再见。"]) == "Ja. Nein. 你好。再见。"
 
 
+@pytest.mark.processes
 def test_evaluate_equals_the_sacrebleu_command(trained, translator, pairs, tmp_path):
     sources = [source for source, _ in pairs[:50]]
     references = [f"{target}吧" if index % 3 else target for index, (_, target) in enumerate(pairs[:50])]
@@ -127,6 +129,7 @@ def test_a_wrong_call_is_refused(translator, lines, options, message):
         translator.translate(lines, **options)
 
 
+@pytest.mark.processes
 def test_n_best_gives_scores_that_score_agrees_with(trained, translator, tmp_path):
     rows = [
         line.split("\t")
@@ -156,6 +159,7 @@ def test_a_sample_depends_on_the_seed_and_the_line_alone(translator, monkeypatch
     assert translator.translate(lines, top_k=1, **options) == translator.translate(lines, beam=1)
 
 
+@pytest.mark.processes
 def test_an_ensemble_needs_one_vocabulary(trained, translator, tmp_path, corpus):
     earlier = trained / "checkpoints/step-000100"
     scores = [
@@ -168,6 +172,7 @@ def test_an_ensemble_needs_one_vocabulary(trained, translator, tmp_path, corpus)
         seqloom.load([trained, train(tmp_path, *corpus, "train.steps=1")])
 
 
+@pytest.mark.processes
 def test_standard_input_is_answered_before_it_ends(trained):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
     with subprocess.Popen([*SEQLOOM, "translate", trained], **pipes) as process:
@@ -195,7 +200,7 @@ def test_steady_input_is_answered_while_it_goes_on(monkeypatch):
 
 @pytest.mark.parametrize("suffix", [".gz", ".xz", ".bz2", ".zst"])
 def test_an_output_named_as_an_archive_is_one(tmp_path, suffix):
-    lines_module.write_answers("Translating", iter([["一", ""], ["two"]]), 3, path := tmp_path / f"out{suffix}")
+    lines_module.write_outputs("Translating", iter([["一", ""], ["two"]]), 3, path := tmp_path / f"out{suffix}")
     assert list(read_lines(path)) == ["一", "", "two"] and not path.read_bytes().startswith("一".encode())
 
 
@@ -208,6 +213,7 @@ def test_a_loaded_model_outlives_its_file(trained, tmp_path):
     assert translator.score(["ten cats"], ["十只猫"]) == before
 
 
+@pytest.mark.processes
 def test_what_is_not_a_list_of_lines_is_refused(trained, translator):
     import pandas
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -19,8 +20,8 @@ from support import ROOT, assert_same_run, cli, cut_back, metrics, torchrun, tra
 from seqloom import SeqloomError
 from seqloom.config import load_config
 from seqloom.device import BACKENDS
-from seqloom.trainer.engine.trial import micro_batch, search, worker
-from seqloom.trainer.engine.trial.agreement import SKETCH_SIZE, Fingerprint, compare, sketch
+from seqloom.trainer.trial import micro_batch, search, worker
+from seqloom.trainer.trial.agreement import SKETCH_SIZE, Fingerprint, compare, sketch
 
 pytestmark = pytest.mark.usefixtures("trial_cache")
 SMALL = "model={d_model: 32, heads: 2, d_ff: 64}", "train={steps: 4, batch_tokens: 256}"
@@ -64,7 +65,8 @@ def children(monkeypatch):
     return started
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.processes
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_faulty_candidate_costs_only_itself(tmp_path, corpus, ranks):
     faults = {"bf16 flash": "raise", "bf16 sdpa": "segfault", "fp16 flash": "hang", "fp16 sdpa": "gradient"}
     result = on_a_card(tmp_path, *corpus, faults=faults | {"fp32 sdpa graphs": "memory"}, ranks=ranks)
@@ -79,6 +81,7 @@ def test_a_faulty_candidate_costs_only_itself(tmp_path, corpus, ranks):
     assert "Precision: fp32" in result.stderr and metrics(tmp_path)[-1]["run/ranks"] == ranks
 
 
+@pytest.mark.processes
 def test_the_fastest_that_agrees_is_kept_though_it_builds_on_a_slower_one(tmp_path, corpus):
     faults = dict.fromkeys(["fp32 sdpa", "bf16 flash"], "slow")  # a replay runs no Python
     result = on_a_card(tmp_path, *corpus, "train.optimizer=muon", "hardware.attention=flash", faults=faults, ranks=2)
@@ -113,6 +116,7 @@ def overflowing(trained, tmp_path_factory):
     return folder
 
 
+@pytest.mark.processes
 def test_a_model_that_overflows_fp16_trains_in_fp32_on_a_card_without_bf16(tmp_path, corpus, overflowing):
     arguments = train_arguments(
         tmp_path, *corpus, f"model.init={overflowing}", "train.steps=2", "hardware.precision=auto"
@@ -123,17 +127,18 @@ def test_a_model_that_overflows_fp16_trains_in_fp32_on_a_card_without_bf16(tmp_p
     assert "Precision: fp32" in result.stderr and metrics(tmp_path)[-1]["train/skipped"] == 0
 
 
+@pytest.mark.processes
 def test_naming_fp16_for_such_a_model_is_an_error_with_or_without_the_trial(tmp_path, corpus, overflowing):
     settings = *corpus, f"model.init={overflowing}", "hardware.precision=fp16"
     with pytest.raises(SeqloomError, match=r"hardware\.precision=fp16 fails here: activations reach"):
         train(tmp_path / "tried", *settings, "hardware.trial=true")
     with pytest.raises(SeqloomError, match=r"activations overflowed fp16 .* Resume with hardware\.precision=bf16"):
         train(tmp_path / "untried", *settings)
-    assert {row["train/loss_scale"] for row in metrics(tmp_path / "untried") if row["train/loss"] is None} <= {
-        metrics(tmp_path / "untried")[0]["train/loss_scale"]
-    }
+    _, first, *later = metrics(tmp_path / "untried")
+    assert {row["train/loss_scale"] for row in later if row["train/loss"] is None} == {first["train/loss_scale"]}
 
 
+@pytest.mark.processes
 def test_a_named_path_that_fails_is_an_error_and_changes_nothing(tmp_path, corpus, plant, children):
     out = train(tmp_path, *corpus, *SMALL, "task=planted")
     before = (out / "run.json").read_bytes()
@@ -143,6 +148,7 @@ def test_a_named_path_that_fails_is_an_error_and_changes_nothing(tmp_path, corpu
     assert (out / "run.json").read_bytes() == before and all(child.poll() is not None for child in children)
 
 
+@pytest.mark.processes
 def test_the_probe_finds_the_largest_micro_batch_that_fits(tmp_path, corpus, plant, monkeypatch):
     plant({"fp32 sdpa": 1400})
     monkeypatch.setattr(micro_batch, "backend_of", lambda _: BACKENDS["cuda"])  # a CPU never exceeds the calculation
@@ -153,12 +159,14 @@ def test_the_probe_finds_the_largest_micro_batch_that_fits(tmp_path, corpus, pla
         assert 900 < trial_of(out)["chosen"]["micro_tokens"] <= 1400 and metrics(out)[0]["run/accumulation"] > 1
 
 
+@pytest.mark.processes
 def test_the_probe_includes_validation(tmp_path, corpus, plant):
     plant({"validation": "memory"})
     with pytest.raises(SeqloomError, match=r"no candidate of the trial can train \(out of memory\)"):
         train(tmp_path, *corpus, *PLANTED, "hardware.micro_tokens=512")
 
 
+@pytest.mark.processes
 def test_a_resume_and_a_new_run_reuse_the_result(tmp_path, corpus, children, trial_cache, monkeypatch):
     settings = *corpus, *SMALL, "hardware={trial: true, precision: auto}", "train.save_every=2"
     first = train(tmp_path / "first", *settings)
@@ -179,7 +187,7 @@ def test_compiling_must_repay_its_time():
     def chosen(steps):
         plain, compiled = search.Candidate("cuda"), search.Candidate("cuda", compile=True)
         finder = object.__new__(search.Search)
-        finder._workload = search.Workload(load_config("base", [f"train.steps={steps}"]), None, None, None)
+        finder._workload = SimpleNamespace(config=load_config("base", [f"train.steps={steps}"]), first_step=0)
         finder._asked, finder._last_seconds = dict.fromkeys(search.DECIDED_KEYS, "auto"), 1
         finder._report = search.Report("", {}, [search.Result(plain, tokens_per_s=250_000)])
         if finder._too_costly(compiled):
@@ -196,6 +204,7 @@ def test_compiling_must_repay_its_time():
     ]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("strategy", ["zero2", pytest.param("zero3", marks=pytest.mark.slow)])
 def test_it_runs_the_real_strategy_on_the_real_ranks(tmp_path, corpus, strategy):
     settings = *corpus, *SMALL, f"hardware={{trial: true, strategy: {strategy}, precision: bf16}}", "train.ema=0.9"
@@ -205,6 +214,7 @@ def test_it_runs_the_real_strategy_on_the_real_ranks(tmp_path, corpus, strategy)
     assert report["chosen"]["precision"] == "bf16" and 0 < report["results"][1]["gradient_error"] < 0.05
 
 
+@pytest.mark.processes
 def test_a_task_from_a_script_without_a_main_guard_reaches_the_child(tmp_path):
     script = re.search(r"```python\n(from pathlib.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)[1]
     (tmp_path / "script.py").write_text(
@@ -214,6 +224,7 @@ def test_a_task_from_a_script_without_a_main_guard_reaches_the_child(tmp_path):
     assert result.stdout == "['blue fish']\n" and "chosen" in result.stderr, result.stderr
 
 
+@pytest.mark.processes
 def test_doctor_prints_the_table(tmp_path, corpus):
     result = cli("doctor", "tiny", *corpus, "hardware={trial: true, precision: fp32}", cwd=tmp_path)
     assert result.returncode == 0 and result.stdout.startswith("Trial on 1 x CPU"), result.stdout + result.stderr
@@ -222,6 +233,7 @@ def test_doctor_prints_the_table(tmp_path, corpus):
     )
 
 
+@pytest.mark.processes
 def test_the_child_ends_with_its_parent(tmp_path, corpus):
     arguments = train_arguments(tmp_path, *corpus, *PLANTED)
     variables = os.environ | {"PLANTED": json.dumps({"fp32 sdpa": "slow"})}

@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,14 +19,15 @@ from on_gpu import (
     loss_and_gradient,
 )
 from stand_ins import gpu_stand_ins
-from support import LAYOUTS, ROOT, cli, random_model
+from support import LAYOUTS, PAD, ROOT, cli, make_batch, random_model
 
-from seqloom.batch import PAD, Batch, fix_shape
+from seqloom.batch import fix_shape
 from seqloom.config import ModelConfig
-from seqloom.model.dropout import Dropout
+from seqloom.model.kernels.dropout import Dropout
 from seqloom.model.kernels.fused_linear import split_columns
+from seqloom.model.kernels.norm import Norm
+from seqloom.model.kernels.setup import TritonRotation
 from seqloom.model.loss import smoothed_cross_entropy
-from seqloom.model.norms import Norm
 from seqloom.model.positions import PositionalEncoding
 
 pytest.importorskip("triton")
@@ -59,7 +61,7 @@ def assert_kernel_equals_plain(module, compute, inputs):
 def dropout_at(rate):
     dropout = Dropout(rate)
     dropout.triton = True
-    dropout.live_rate = torch.tensor(rate, device=DEVICE) if rate else None
+    dropout.rate_on_device = torch.tensor(rate, device=DEVICE) if rate else None
     return dropout
 
 
@@ -69,16 +71,16 @@ def test_attention(attention, head_dim):
     assert_attends_within_each_sentence("triton", attention, dtype=HALF_DTYPE, head_dim=head_dim)
 
 
-@pytest.mark.parametrize("with_skip", [False, True])
+@pytest.mark.parametrize("with_residual", [False, True])
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("shape", [(37, 192), (3, 5000), (5000 if GPU else 70, 512)])
-def test_norms(shape, bias, with_skip):
+def test_norms(shape, bias, with_residual):
     norm, x = Norm(shape[1], 1e-5, bias).to(DEVICE), randn(shape)
     for parameter in norm.parameters():
         torch.nn.init.normal_(parameter)
 
     def compute():
-        return torch.stack(norm(3 * x + 1, with_skip=True)) if with_skip else norm(3 * x + 1)
+        return torch.stack(norm(3 * x + 1, with_residual=True)) if with_residual else norm(3 * x + 1)
 
     assert_kernel_equals_plain(norm, compute, [x, *norm.parameters()])
 
@@ -97,7 +99,9 @@ def test_activations(activation, gated):
 def test_rotary_positions():
     encoding = PositionalEncoding(ModelConfig(d_model=144, heads=3, positions="rotary"), 64)
     x, positions = randn(50, 2, 3, 48), torch.randint(64, (50,), device=DEVICE)
-    assert_kernel_equals_plain(encoding, lambda: encoding(x, positions)[1](x[:, 1]), [x])
+    _, plain = encoding(x, positions)
+    switch = SimpleNamespace()
+    assert_kernel_equals_plain(switch, lambda: (TritonRotation(*plain) if switch.triton else plain)(x[:, 1]), [x])
 
 
 @pytest.mark.parametrize("shape", [(5, 3), (1024, 100), (3001, 200)])
@@ -113,11 +117,11 @@ def test_the_loss(vocab, first, sharpness):
     inputs = states, weight, bias = randn(40, 16), randn(vocab, 16), randn(vocab)
     labels = torch.randint(vocab, (40,), device=DEVICE)
     labels[:3] = torch.tensor([PAD, 1, vocab - 1])
-    ours = smoothed_cross_entropy(sharpness * states, weight, labels, 0.1, bias, first, triton=True)
+    ours = smoothed_cross_entropy(sharpness * states, weight, labels, labels != PAD, 0.1, bias, first, triton=True)
     logits = F.linear(sharpness * states, weight, bias)[:, first:]
     plain = F.cross_entropy(logits, labels - first, ignore_index=PAD - first, reduction="sum", label_smoothing=0.1)
     torch.testing.assert_close(ours.total, plain, rtol=1e-5, atol=0)
-    assert ours.hits.tolist() == ((logits.argmax(-1) + first == labels) & (labels != PAD)).tolist()
+    assert ours.correct.tolist() == ((logits.argmax(-1) + first == labels) & (labels != PAD)).tolist()
     for found, expected in zip(*(torch.autograd.grad(each, inputs) for each in (ours.total, plain)), strict=True):
         assert (found - expected).norm() < 1e-4 * expected.norm()
 
@@ -140,7 +144,7 @@ def test_the_backward_pass_has_the_forward_passs_mask(form):
     mask = dropout(torch.ones_like(x))
     torch.manual_seed(5)
     if form == "onto":
-        found, expected = dropout(x, onto=other), other + x * mask
+        found, expected = dropout(x, residual=other), other + x * mask
     elif form == "gated":
         found, expected = dropout.after_activation("silu", x, other), F.silu(x) * other * mask
     else:
@@ -161,9 +165,9 @@ def test_loss_and_gradients_equal_plain_fp32(layout, precision):
 def test_a_new_shape_is_recorded_without_a_warm_up_and_replays_rightly():
     reference = random_model(encoder_layers=1, decoder_layers=1, **LAYOUTS["rotary"])
     engine = engine_for(reference, KERNELS % HALF, "hardware.cuda_graphs=true", "train.clip=0")
-    for batches in ([batch_of(1, 12)], [batch_of(101, 12), Batch.from_lists([], [], fix_shape)]):
+    for batches in ([batch_of(1, 12)], [batch_of(101, 12), make_batch([], [], fix_shape)]):
         assert_equals_plain_fp32(engine, reference, batches)
-    assert engine.strategy.recordings == 3
+    assert engine.strategy.graph_captures == 3
 
 
 def test_one_graph_serves_every_seed_and_dropout_rate():
@@ -178,7 +182,7 @@ def test_one_graph_serves_every_seed_and_dropout_rate():
     first, other, again = map(loss, (1, 2, 1))
     assert first == again != other
     assert loss(1, 0) == pytest.approx(random_model(**shape)(batch, 0.1).total.item(), rel=6e-3)
-    assert engine.strategy.recordings == 2
+    assert engine.strategy.graph_captures == 2
 
 
 def test_recomputed_layers_have_the_same_masks():
@@ -195,6 +199,7 @@ def test_gradients_of_fused_projections_are_not_copied_together(monkeypatch):
     assert joined == [4]
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(GPU, reason="the other tests compile them")
 def test_each_kernel_compiles_for_a_gpu_and_keeps_its_values_in_registers(tmp_path):
     variables = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

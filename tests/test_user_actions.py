@@ -55,7 +55,7 @@ class User:
     def kill(self, run):
         run.steps += self.random.randint(0, 5)
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["seqloom.trainer.loop", "torch._dynamo", "pytest"])
+        context.set_forkserver_preload(["seqloom.trainer.run", "torch._dynamo", "pytest"])
         process = context.Process(target=train_until_killed, args=(run, self.random.randint(0, 30)))
         process.start()
         process.join()

@@ -19,6 +19,7 @@ from seqloom.config import ModelConfig, load_config
 from seqloom.data.prepare import prepare
 from seqloom.data.survey import survey
 from seqloom.data.text import read_lines
+from seqloom.tasks.base import task_of
 from seqloom.trainer.engine.hardware import bf16_is_faster
 
 CUDA = torch.cuda.is_available()
@@ -51,13 +52,13 @@ class Corpus:
     def __post_init__(self):
         self.folder = self.work / self.name
         config = load_config("small", self.overrides())
-        self.prepared = prepare(survey(config.data, config.cache), config.data, config.cache)
+        self.prepared = prepare(survey(config.data, config.cache, task_of(config)), config.data, config.cache)
         self.tokenizer = self.prepared.vocabulary.target
-        self.pieces = self.tokenizer.pieces(range(len(self.tokenizer)))
+        self.pieces = self.tokenizer.tokens_of(range(len(self.tokenizer)))
         for split, paths in self.sides.items():
             for side, path in zip(("source", "target"), paths, strict=True):
                 cut = self.tokenizer.encode(list(read_lines(path)), eos=False)
-                write_lines(self.cut(split, side), (" ".join(self.tokenizer.pieces(ids)) for ids in cut))
+                write_lines(self.cut(split, side), (" ".join(self.tokenizer.tokens_of(ids)) for ids in cut))
 
     def files(self):
         splits = {split: zip(("source", "target"), self.sides[split], strict=True) for split in ("train", "valid")}

@@ -10,10 +10,11 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from peers.common import CUDA, PRECISION, TUNING, python_for, run, write_lines
-from seqloom.batch import BOS, EOS, PAD, UNK
 from seqloom.data.text import read_lines
+from seqloom.data.tokenizers.subword import SPECIAL_IDS
 from seqloom.model.positions import sinusoids
 
+PAD, BOS, EOS, UNK = SPECIAL_IDS
 NAME = "Eole"
 REPORT = re.compile(r"Step +(\d+)/.* bsz: +\d+/ *(\d+)/")
 # For quality. Its Noam rate is learning_rate / sqrt(width * step).

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from peers.common import CUDA, PRECISION, TUNING, python_for, run
-from seqloom.batch import BOS, EOS, PAD
+from seqloom.data.tokenizers.subword import SPECIAL_IDS
 
+PAD, BOS, EOS, _ = SPECIAL_IDS
 NAME = "Seq2SeqTrainer"
 
 

@@ -12,6 +12,7 @@ TIMED_TRANSLATION = """
 import json, sys, time, seqloom
 from seqloom.data.text import read_lines
 from pathlib import Path
+seqloom.tune_allocator()  # as the peers' allocators are tuned
 translator, lines = seqloom.load(sys.argv[1]), list(read_lines(Path(sys.argv[2])))
 translator.translate(lines[:8], beam=int(sys.argv[3]))  # loads the kernels
 print("ready", flush=True)

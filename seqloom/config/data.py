@@ -18,9 +18,9 @@ from pydantic import (
     model_validator,
 )
 
-from seqloom.config.kinds import Count, Fraction, Location, Section
+from seqloom.config.types import Count, Fraction, Location, Section
 
-RESERVED_PIECES = 4 + 256 + 1  # special symbols, bytes and the space
+RESERVED_TOKENS = 4 + 256 + 1  # special symbols, bytes and the space
 _DEFAULT_MAX_RATIO = 5.0
 
 
@@ -72,7 +72,7 @@ class Columns(CorpusConfig):
 
 class Table(Columns):
     path: Location
-    format: Literal["tsv", "csv", "json", "jsonl", "parquet"] | None = None
+    format: str | None = None  # a key of `data.sources.formats.FORMATS`
     encoding: Encoding = "utf-8"
     header: bool | None = None
     delimiter: Annotated[str, StringConstraints(pattern=r'^[^"\r\n]$')] | None = None
@@ -88,12 +88,16 @@ class Dataset(Columns):
 
 
 def _corpus(value: Any) -> Any:
-    """Chosen by its keys, because a union would report the errors of each of its members."""
+    """Validates a corpus as the class that its keys show. A union would report the errors of all its members."""
     if isinstance(value, CorpusConfig):
         return value
     value = {"path": value} if isinstance(value, str | Path) else value
     keys = value if isinstance(value, Mapping) else ()
-    return (Dataset if "dataset" in keys else Table if "path" in keys else TextFiles).model_validate(value)
+    if "dataset" in keys:
+        return Dataset.model_validate(value)
+    if "path" in keys:
+        return Table.model_validate(value)
+    return TextFiles.model_validate(value)
 
 
 AnyCorpus = TextFiles | Table | Dataset
@@ -103,7 +107,10 @@ _SEVERAL: TypeAdapter[list[AnyCorpus]] = TypeAdapter(
 
 
 def listed(corpora: AnyCorpus | list[AnyCorpus] | str | None) -> list[AnyCorpus]:
-    return corpora if isinstance(corpora, list) else [corpora] if isinstance(corpora, AnyCorpus) else []
+    """The corpora that a setting names, as a list."""
+    if isinstance(corpora, list):
+        return corpora
+    return [corpora] if isinstance(corpora, AnyCorpus) else []
 
 
 class TokenizerFiles(Section):
@@ -123,7 +130,7 @@ class DataConfig(Section):
     cache: Location | None = None
     """Where the tokenizer and the store are kept, instead of `out`/cache. Runs can share it."""
     vocab_size: Annotated[Count, Field(ge=300)] = 8000
-    """The most pieces in a vocabulary; at least 300."""
+    """The most subwords in a vocabulary; at least 300."""
     vocabulary: Literal["joint", "separate"] = "joint"
     """One vocabulary, or one for each side."""
     tokenizer: Location | TokenizerFiles | None = None
@@ -131,7 +138,7 @@ class DataConfig(Section):
     symbols: list[Annotated[str, AfterValidator(_symbol)]] = []  # noqa: RUF012
     """Symbols that stay whole, such as `[<sep>, <url>]`. With `model.init`, those that it lacks are added."""
     subword_sampling: Fraction = 0.0
-    """The chance that a piece is split in two each time that it is read."""
+    """The chance that a subword is split in two each time that it is read."""
     max_length: Annotated[Count, Field(ge=2)] = 256
     """The most tokens on either side of a training pair, EOS included."""
     max_ratio: Annotated[float, Field(gt=1)] | Literal["auto"] | None = "auto"
@@ -148,27 +155,28 @@ class DataConfig(Section):
 
     @property
     def prefixes(self) -> tuple[str, ...]:
-        """Of the training corpora. One without a prefix counts as ''."""
+        """The prefixes of the training corpora. A corpus without one counts as ''."""
         return tuple(dict.fromkeys(corpus.prefix for corpus in listed(self.train))) or ("",)
 
     @property
     def reserved(self) -> list[str]:
-        """`symbols`, and the tags among the prefixes' words. A plain word would be cut out of longer ones."""
+        """The tokens that stay whole: `symbols`, and tags in prefixes. A plain word would be cut out of longer ones."""
         words = " ".join(self.prefixes).split()
         return list(dict.fromkeys([*self.symbols, *(word for word in words if re.fullmatch(r"[\W_].+[\W_]", word))]))
 
     @property
     def columns(self) -> dict[str, Any]:
-        """Those of the first training corpus, which a test set is likely to share."""
+        """The column settings of the first training corpus, which a test set is likely to share."""
         first = next(iter(listed(self.train)), None)
         keys = {"source", "target", "header"} if isinstance(first, Columns) else set()
         return first.model_dump(include=keys, exclude_none=True) if first else {}
 
     @property
     def tokenizer_files(self) -> list[Path]:
-        """The user's own: one for both sides, or the source's and the target's."""
-        own = self.tokenizer
-        return [own.source, own.target] if isinstance(own, TokenizerFiles) else [own] if own else []
+        """The user's own tokenizer files: one for both sides, or the source's and the target's."""
+        if isinstance(self.tokenizer, TokenizerFiles):
+            return [self.tokenizer.source, self.tokenizer.target]
+        return [self.tokenizer] if self.tokenizer else []
 
     @field_validator("train", "valid", mode="wrap")
     @classmethod
@@ -195,7 +203,7 @@ class DataConfig(Section):
                 self.vocabulary == "separate" and len(self.tokenizer_files) == 1
             ),
             f"vocab_size leaves no room for words beside {len(self.reserved)} symbols": (
-                not self.tokenizer and self.vocab_size < RESERVED_PIECES + len(self.reserved) + 8
+                not self.tokenizer and self.vocab_size < RESERVED_TOKENS + len(self.reserved) + 8
             ),
         }
         for reason, applies in refusals.items():

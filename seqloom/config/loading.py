@@ -11,19 +11,20 @@ from typing import Any, get_args
 import yaml
 from pydantic import ValidationError
 
-from seqloom.config.kinds import Section
+from seqloom.config.peer_names import answer_for
 from seqloom.config.schema import RunConfig
-from seqloom.errors import SeqloomError
-from seqloom.files import read_json
+from seqloom.config.types import Section
+from seqloom.utils.errors import SeqloomError
+from seqloom.utils.files import read_json
 
 ConfigSource = str | Path | Mapping[str, Any] | RunConfig
 
 _NULL = re.compile(r"^(?:~|null|)$")
 _FINE_TUNING = "finetune"
 # Two ways to say one thing: the later layer's way holds.
-_RIVALS = {"lr": "lr_factor", "lr_factor": "lr"}
+_ALTERNATIVES = {"lr": "lr_factor", "lr_factor": "lr"}
 # What runs did before a key existed, where its default now does otherwise.
-_BEFORE_THE_KEY = {"data": {"max_ratio": None}, "train": {"best_by": "bleu"}}
+_STORED_DEFAULTS = {"data": {"max_ratio": None}, "train": {"best_by": "bleu"}}
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -43,6 +44,7 @@ _TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", _NULL, ["~", "n", ""
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfig:
+    """Merges the preset, the user's settings and the overrides, in that order, and checks the result."""
     if isinstance(source, RunConfig):
         own = source.as_dict()
     elif isinstance(source, Mapping):
@@ -52,7 +54,8 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfi
         own = {"out": f"runs/{path.stem}"} | (_read(path) if path.is_file() else {"preset": str(source)})
         if _is_a_runs_own(path, own["out"]):  # the run may have been copied or moved since it wrote that
             own["out"] = path.parent
-    name, layers = own.pop("preset", None), [own, *map(_parse_override, overrides)]
+    name = own.pop("preset", None)
+    layers = [own, *map(_parse_override, overrides)]
     preset = _read(_preset(str(name))) if name else {}
     model = reduce(_merge, layers).get("model")
     if isinstance(model, Mapping) and model.get("init"):
@@ -72,7 +75,7 @@ def check[S: Section](kind: type[S], settings: Mapping[str, Any]) -> S:
 
 def stored_config(settings: dict[str, Any]) -> RunConfig:
     """The settings that a run recorded, in this release or an earlier one."""
-    return check(RunConfig, _merge(_BEFORE_THE_KEY, settings))
+    return check(RunConfig, _merge(_STORED_DEFAULTS, settings))
 
 
 def dump_config(config: RunConfig) -> str:
@@ -81,7 +84,8 @@ def dump_config(config: RunConfig) -> str:
 
 def presets() -> dict[str, Path]:
     package = Path(__file__).parent
-    in_wheel, in_checkout = package / "presets", package.parents[1] / "configs"
+    in_wheel = package / "presets"
+    in_checkout = package.parents[1] / "configs"
     return {path.stem: path for path in sorted((in_wheel if in_wheel.is_dir() else in_checkout).glob("*.yaml"))}
 
 
@@ -117,8 +121,10 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
 
 
 def parse_value(text: str, origin: str) -> Any:
-    """As typed, unless it is null or YAML in brackets."""
-    return _parse_yaml(text, origin) if _NULL.match(text) or text[0] + text[-1] in ("{}", "[]") else text
+    """A value from the command line. It stays text, unless it is null or YAML in brackets."""
+    if _NULL.match(text) or text[0] + text[-1] in ("{}", "[]"):
+        return _parse_yaml(text, origin)
+    return text
 
 
 def _parse_override(override: str) -> dict[str, Any]:
@@ -132,7 +138,7 @@ def _parse_override(override: str) -> dict[str, Any]:
 
 
 def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
-    merged = {key: value for key, value in base.items() if layer.get(_RIVALS.get(key, "")) is None}
+    merged = {key: value for key, value in base.items() if layer.get(_ALTERNATIVES.get(key, "")) is None}
     for key, value in layer.items():
         below = merged.get(key)
         if key in ("train", "valid") and isinstance(below, str) and below != "synthetic":
@@ -161,7 +167,8 @@ def _explain(error: ValidationError, known: list[str]) -> str:
     for problem in error.errors():
         key = ".".join(str(part + 1) if isinstance(part, int) else part for part in problem["loc"])
         if problem["type"] == "extra_forbidden":
-            problems[key] = f"unknown key{_suggestion(_unnumbered(key), known)}"
+            for unknown in _keys_within(key, problem["input"], known):
+                problems[unknown] = f"unknown key{_suggestion(_unnumbered(unknown), known)}"
         elif problem["type"] == "missing":
             problems[key] = "is missing"
         elif problem["type"] == "value_error":
@@ -184,6 +191,12 @@ def _known_keys(kind: type[Section]) -> list[str]:
     return list(dict.fromkeys(keys))
 
 
+def _keys_within(key: str, value: Any, known: list[str]) -> list[str]:
+    """An unknown section, such as Eole's `training`, is answered key by key if a peer's names are among them."""
+    inner = [f"{key}.{name}" for name in value] if isinstance(value, Mapping) and "out" in known else []
+    return inner if any(map(answer_for, inner)) else [key]
+
+
 def _unnumbered(key: str) -> str:
     return re.sub(r"\.\d+", "", key)
 
@@ -192,5 +205,8 @@ def _suggestion(key: str, known: list[str]) -> str:
     if key in known:
         return " for this kind of corpus; a table has a `path`, and a Hugging Face data set a `dataset`"
     misplaced = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    is_of_a_run = "out" in known
+    if is_of_a_run and not misplaced and (answer := answer_for(key)):
+        return f"; {answer}"
     near = get_close_matches(key, misplaced or known, n=1, cutoff=0 if misplaced else 0.6)
     return f"; did you mean {near[0]}?" if near else ""

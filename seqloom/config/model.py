@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeInt, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from seqloom.config.kinds import Count, Fraction, Section, model_name
+from seqloom.config.types import Count, Fraction, Section, model_name
 
 
 class ModelConfig(Section):
@@ -12,7 +12,7 @@ class ModelConfig(Section):
     """A run, or a Hugging Face model's name or folder, to [fine-tune](pretrained.md). It gives the shape and the
     tokenizer."""
     d_model: Count = 256
-    """The width."""
+    """The hidden size."""
     heads: Count = 4
     """Attention heads."""
     d_head: Count | None = None
@@ -24,17 +24,18 @@ class ModelConfig(Section):
     decoder_layers: NonNegativeInt = 3
     """The decoder's depth."""
     norm: Literal["pre", "post", "sandwich"] = "pre"
-    """Where norms stand. `sandwich` is before and after each sublayer, inside the skip connection."""
+    """Where norms stand. `sandwich` is before and after each sublayer, inside the residual connection."""
     norm_type: Literal["layer", "rms"] = "layer"
     """LayerNorm or RMSNorm."""
     positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
-    """`relative` is T5's bias on the attention scores, which rules out flash attention."""
+    """The positional encoding. `rotary` is RoPE. `relative` is T5's bias on the attention scores, which rules out
+    flash attention."""
     relative_buckets: Count = 32
     """The distances that `relative` tells apart."""
     relative_distance: Count = 128
     """Where its last bucket begins."""
     activation: Literal["relu", "gelu", "swish", "swiglu", "geglu", "geglu_tanh"] = "relu"
-    """Those with `glu` are gated. `geglu_tanh` approximates GELU as T5 1.1 does."""
+    """The feed-forward activation. Those with `glu` are gated. `geglu_tanh` approximates GELU as T5 1.1 does."""
     bias: bool = True
     """Biases in the linear layers. Keys never have one."""
     output_bias: bool = False
@@ -52,13 +53,13 @@ class ModelConfig(Section):
     channels: Count = 3
     """For `image`: 1 for grey, 3 for colour."""
     dropout: Fraction = 0.1
-    """On each sublayer's output. At 0 there is no dropout at all, unless another dropout key is set."""
+    """Dropout on each sublayer's output. At 0 there is none at all, unless another dropout key is set."""
     embedding_dropout: Fraction | None = None
-    """On the embeddings, if not `model.dropout`."""
+    """Dropout on the embeddings, if not `model.dropout`."""
     attention_dropout: Fraction = 0.0
-    """On attention weights. Above 0, it rules out flash attention and FlexAttention."""
+    """Dropout on attention weights. Above 0, it rules out flash attention and FlexAttention."""
     ff_dropout: Fraction = 0.0
-    """Inside the feed-forward block."""
+    """Dropout inside the feed-forward block."""
 
     @property
     def head_dim(self) -> int:
@@ -84,10 +85,10 @@ class ModelConfig(Section):
 
     @model_serializer(mode="wrap")
     def _leave_shape_open(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Written out, a default would look like a request that contradicts `init`."""
+        """Omits the shape keys that `init` is to supply. Written out, a default would seem to contradict it."""
         left_open = SHAPE_KEYS - self.model_fields_set if self.init else ()
         return {key: value for key, value in serialize(self).items() if key not in left_open}
 
 
-# Those that a set of weights depends on.
+# The keys that a set of weights depends on.
 SHAPE_KEYS = frozenset(key for key in ModelConfig.model_fields if key != "init" and "dropout" not in key)

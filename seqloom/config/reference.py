@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from seqloom.config.data import CorpusConfig, TokenizerFiles
-from seqloom.config.kinds import Section
 from seqloom.config.schema import RunConfig
+from seqloom.config.types import Section
 
 _HEAD = """\
 # Settings
@@ -48,11 +48,15 @@ def _table(prefix: str, fields: dict[str, FieldInfo]) -> Iterator[str]:
 
 def _kinds(kind: Any) -> list[str]:
     origin, parts = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType, Annotated):
-        return [name for part in parts[: 1 if origin is Annotated else None] for name in _kinds(part)]
+    if origin is Annotated:
+        return _kinds(parts[0])
+    if origin in (Union, UnionType):
+        return [name for part in parts for name in _kinds(part)]
     if origin is Literal:
         return [f"`{value}`" for value in parts]
-    return ["list" if origin else "corpus" if issubclass(kind, CorpusConfig) else _NAMES.get(kind, "path")]
+    if origin:
+        return ["list"]
+    return ["corpus" if issubclass(kind, CorpusConfig) else _NAMES.get(kind, "path")]
 
 
 if __name__ == "__main__":

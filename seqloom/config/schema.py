@@ -6,47 +6,47 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from seqloom.config.data import DataConfig, listed
-from seqloom.config.kinds import ARTIFACT, Count, Fraction, Location, Section
 from seqloom.config.model import ModelConfig
+from seqloom.config.types import ARTIFACT, Count, Fraction, Location, Section
 
 
 class TrainConfig(Section):
     steps: Count = 1000
-    """Updates."""
+    """The number of updates (optimizer steps)."""
     minutes: PositiveFloat | None = None
     """A [time budget](training.md#a-time-budget) for the whole command. Of this and `train.steps`, the one set last
     holds."""
     batch_tokens: Count = 4096
     """The most real target tokens or labels in an update, over all devices."""
     optimizer: Literal["adam", "muon"] = "adam"
-    """`muon` is Muon on the hidden matrices, scaled to share Adam's rate, and Adam on the rest."""
+    """`muon` is Muon on the hidden matrices, scaled to share Adam's learning rate, and Adam on the rest."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
-    """Adam's decays."""
+    """Adam's betas."""
     eps: PositiveFloat = 1e-9
     """Adam's epsilon."""
     weight_decay: NonNegativeFloat = 0.0
-    """Decoupled, on matrices and embeddings."""
+    """Decoupled weight decay, as in AdamW, on matrices and embeddings."""
     schedule: Literal["noam", "constant"] = "noam"
     """After a linear warm-up, `noam` falls with the inverse square root, and `constant` stays."""
     lr: PositiveFloat | None = 2e-3
-    """The peak rate."""
+    """The peak learning rate."""
     lr_factor: PositiveFloat | None = None
-    """The rate in the paper's form: factor × d_model^-0.5 × min(step^-0.5, step × warmup^-1.5). Of the two, the one set
-    last holds."""
+    """The learning rate in the paper's form: factor × d_model^-0.5 × min(step^-0.5, step × warmup^-1.5). Of this and
+    `train.lr`, the one set last holds."""
     muon_scale: PositiveFloat = 1.0
-    """Muon's rate, as a multiple of Adam's."""
+    """Muon's learning rate, as a multiple of Adam's."""
     warmup: Count = 200
-    """Updates up to the peak."""
+    """Warm-up updates, up to the peak learning rate."""
     cooldown: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The last share of the run, in which the rate also falls linearly to zero."""
+    """The last share of the run, in which the learning rate also falls linearly to zero."""
     freeze: Annotated[list[str], BeforeValidator(lambda parts: [parts] if isinstance(parts, str) else parts)] = []  # noqa: RUF012
     """[Parts](pretrained.md#fine-tuning) that do not learn, such as `[embeddings, encoder]`."""
     clip: NonNegativeFloat = 1.0
-    """The largest gradient norm; 0 is no clipping."""
+    """Gradient clipping: the largest gradient norm, or 0 for none."""
     label_smoothing: Fraction = 0.1
-    """As in `F.cross_entropy`."""
+    """Label smoothing, as in `F.cross_entropy`."""
     dropout_epochs: NonNegativeFloat = 0
-    """Dropout rises from none to its set rates over this many epochs, in six stairs, so that one setting suits short
+    """Dropout rises from none to its set rates over this many epochs, in six steps, so that one setting suits short
     and long runs."""
     log_every: Count = 10
     """Updates between rows of metrics. The last update is always logged, validated and saved."""
@@ -55,16 +55,16 @@ class TrainConfig(Section):
     save_every: Count = 200
     """Updates between checkpoints."""
     keep_checkpoints: Count = 3
-    """The newest to keep, besides the best and the one before the cool-down."""
+    """How many of the newest checkpoints to keep, besides the best and the one before the cool-down."""
     best_by: str | None = None
     """What makes a model [the best](training.md#the-best-model): `loss`, or a score of the task. The default is its
     first, such as `bleu`, but `chrf` for references of under four words."""
     patience: Count | None = None
-    """Stop after this many validations in a row with no new best."""
+    """Early stopping: stop after this many validations in a row with no new best."""
     average: Count = 1
-    """At the end, also try the mean of this many of the last routine checkpoints."""
+    """Checkpoint averaging: at the end, also try the mean of this many of the last routine checkpoints."""
     ema: Fraction = 0.0
-    """The decay of a moving average of the weights, such as 0.999, which is tried at each validation."""
+    """The decay of an exponential moving average of the weights, such as 0.999. It is tried at each validation."""
     fork_from: Annotated[str, Field(pattern=f"^{ARTIFACT}.+")] | Location | None = Field(
         default=None, alias="from", union_mode="left_to_right"
     )
@@ -77,11 +77,11 @@ class TrainConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _factor_replaces_default_rate(cls, values: Any) -> Any:
+    def _factor_replaces_default_lr(cls, values: Any) -> Any:
         return {"lr": None, **values} if isinstance(values, dict) and values.get("lr_factor") else values
 
     @model_validator(mode="after")
-    def _check_rate(self) -> Self:
+    def _check_lr(self) -> Self:
         if (self.lr is None) == (self.lr_factor is None):
             raise ValueError("set exactly one of lr and lr_factor")
         return self
@@ -118,7 +118,7 @@ class HardwareConfig(Section):
     offload_parameters: bool = False
     """Keep the weights on the host. Needs `zero3`."""
     checkpoint_activations: bool = False
-    """Recompute each layer in the backward pass."""
+    """Activation checkpointing: recompute each layer in the backward pass."""
     deepspeed_config: Location | None = None
     """Your own [DeepSpeed JSON](scaling.md#your-own-deepspeed-json)."""
     memory_gb: PositiveFloat | None = None
@@ -165,8 +165,8 @@ class SearchConfig(Section):
     seed: NonNegativeInt = 1
 
     @property
-    def width(self) -> int:
-        """Hypotheses at a time, for each sentence."""
+    def hypotheses(self) -> int:
+        """How many hypotheses the search holds at a time for each sentence."""
         return self.n_best if self.sample else max(self.beam, self.n_best)
 
     @model_validator(mode="after")
@@ -196,12 +196,16 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _check_sides(self) -> Self:
-        """Other tasks may do with less, and say so when they open a corpus."""
-        for key in ("train", "valid") * (self.task == "translate"):
+        """Translation needs both sides of each corpus. Other tasks check theirs when they open it."""
+        if self.task != "translate":
+            return self
+        for key in ("train", "valid"):
             corpora = listed(getattr(self.data, key))
             for number, corpus in enumerate(corpora, 1):
-                if missing := [side for side in ("source", "target") if getattr(corpus, side) is None]:
-                    raise ValueError(f"data.{key}{f'.{number}' * (len(corpora) > 1)}.{missing[0]}: is missing")
+                name = f"data.{key}.{number}" if len(corpora) > 1 else f"data.{key}"
+                for side in ("source", "target"):
+                    if getattr(corpus, side) is None:
+                        raise ValueError(f"{name}.{side}: is missing")
         return self
 
     @property
@@ -209,8 +213,10 @@ class RunConfig(Section):
         return self.data.cache or self.out / "cache"
 
     def with_settings(self, section: str, **values: Any) -> Self:
-        """A copy with some keys of one section changed, unchecked."""
-        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+        """A copy with some keys of one section changed. That section is validated again."""
+        old = getattr(self, section)
+        kept = {key: getattr(old, key) for key in old.model_fields_set}
+        return self.model_copy(update={section: old.model_validate(kept | values, by_name=True)})
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)

@@ -1,1 +1,1 @@
-"""From text to micro-batches: sources -> tokenizer -> store -> plan -> loader."""
+"""From files to micro-batches: sources -> survey -> tokenizers -> encode -> store or stream -> plan -> loader."""

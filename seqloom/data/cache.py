@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from seqloom.console import say
-from seqloom.files import lock, sweep_partials
+from seqloom.utils.console import say
+from seqloom.utils.files import lock, sweep_partials
 
-_VERSION = 3  # raise it when the same text and settings would be prepared differently
+_VERSION = 4  # raise it when the same text and settings would be prepared differently
 
 
-def entry(cache: Path, kind: str, *made_from: object) -> Path:
+def cache_entry(cache: Path, kind: str, *made_from: object) -> Path:
+    """The folder for what is made from these inputs."""
     return cache / f"{kind}-{hashlib.sha256(repr((_VERSION, made_from)).encode()).hexdigest()[:20]}"
 
 

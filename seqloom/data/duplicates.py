@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from hashlib import sha256
+from math import ceil
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloom.console import counting
 from seqloom.data.sources import Corpus, in_chunks
-from seqloom.files import atomically, delete, scratch_for
+from seqloom.utils.console import counting
+from seqloom.utils.files import atomically, delete, scratch_for
 
 BUCKET_PAIRS = 2**22
 
 
-def find_repeats(corpora: Sequence[Corpus], pairs: int, path: Path) -> NDArray[np.bool_]:
+def find_duplicates(corpora: Sequence[Corpus], pairs: int, path: Path) -> NDArray[np.bool_]:
     """For each pair that is read, whether an earlier one has the same prefix, source and target."""
     if not path.exists():
         buckets = scratch_for(path)
@@ -31,7 +32,8 @@ def find_repeats(corpora: Sequence[Corpus], pairs: int, path: Path) -> NDArray[n
 
 def _scatter(corpora: Sequence[Corpus], repeated: NDArray[np.bool_], folder: Path) -> None:
     """Writes (hash, position) rows. Other bits of the hash choose the bucket, so more than 64 are compared."""
-    buckets, position = -(-len(repeated) // BUCKET_PAIRS), 0
+    buckets = ceil(len(repeated) / BUCKET_PAIRS)
+    position = 0
     with counting("Finding duplicates", "pairs", len(repeated)) as advance:
         for corpus in corpora:
             salt = np.frombuffer(sha256(corpus.prefix.encode()).digest(), np.uint64)
@@ -39,7 +41,8 @@ def _scatter(corpora: Sequence[Corpus], repeated: NDArray[np.bool_], folder: Pat
                 hashes = chunk.hashes() ^ salt
                 rows = np.stack([hashes[:, 0], np.arange(position, position + len(chunk), dtype=np.uint64)], 1)
                 new = _mark(rows, repeated)  # or a pair that comes a million times would flood its bucket
-                rows, homes = rows[new], hashes[new, 1] % buckets
+                rows = rows[new]
+                homes = hashes[new, 1] % buckets
                 for home in np.unique(homes):
                     with (folder / str(home)).open("ab") as file:
                         file.write(rows[homes == home].tobytes())

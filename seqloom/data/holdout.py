@@ -10,28 +10,31 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from seqloom.data.sources import Pair
-from seqloom.errors import SeqloomError
+from seqloom.data.sources import Example, Source
+from seqloom.utils.errors import SeqloomError
 
-_MOST_PAIRS, _MOST_SHARE = 1000, 0.05
-_MOST_REPEATS = 2  # times those of the median source
+_MAX_PAIRS = 1000
+_MAX_SHARE = 0.05
+_MAX_REPEATS = 2  # times those of the median source
 _ENOUGH_PAIRS = 100  # where the others have been learned already
 _HASH_DIGITS = 16
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    sets: list[list[Pair]] = field(default_factory=list)  # for each corpus
+    """The pairs that are taken out of training for validation."""
+
+    sets: list[list[Example]] = field(default_factory=list)  # for each corpus
     record: str | None = None  # from which `recalled` finds the same pairs
     both_sides: bool = False  # a corpus in the other direction has these sources as its targets
 
     @property
-    def sources(self) -> list[str]:
+    def sources(self) -> list[Source]:
         return sorted({source for pairs in self.sets for source, _ in pairs})
 
     def covers(self, sources: pa.Array, targets: pa.Array) -> NDArray[np.bool_]:
         """Which of these pairs training must skip."""
-        held = pa.array(self.sources, pa.string())
+        held = pa.array(self.sources, sources.type)
         found = np.asarray(pc.is_in(sources, held))
         return found | np.asarray(pc.is_in(targets, held)) if self.both_sides else found
 
@@ -43,7 +46,7 @@ class HoldOut(Protocol):
 
 
 def choose(samples: Sequence[pa.Table], parallel: bool, learned: pa.Array | None = None) -> HeldOut:
-    """The first pairs of each sample. It passes over `learned` sources, and those that would take many pairs along."""
+    """Chooses each sample's first pairs. It skips `learned` sources, and those that would take many pairs along."""
     sides = ["source", "target"] if parallel else ["source"]
     sentences = pa.chunked_array([chunk for sample in samples for side in sides for chunk in sample[side].chunks])
     counted = pc.value_counts(sentences)
@@ -53,8 +56,8 @@ def choose(samples: Sequence[pa.Table], parallel: bool, learned: pa.Array | None
         rows = np.sort(np.unique(numbers, return_index=True)[1])  # each source's first
         repeats = counted.field("counts").to_numpy()[numbers[rows]]
         usual = float(np.median(repeats))
-        wanted = max(1, min(_MOST_PAIRS // len(samples), int(len(rows) * _MOST_SHARE))) if len(rows) > 1 else 0
-        rows = rows[repeats <= _MOST_REPEATS * usual]
+        wanted = max(1, min(_MAX_PAIRS // len(samples), int(len(rows) * _MAX_SHARE))) if len(rows) > 1 else 0
+        rows = rows[repeats <= _MAX_REPEATS * usual]
         if learned is not None:
             rows = rows[~np.asarray(pc.is_in(sample["source"].take(rows), learned))]
             if len(rows) < min(wanted / 2, _ENOUGH_PAIRS):
@@ -87,7 +90,7 @@ def _held_out(samples: Sequence[pa.Table], chosen: Sequence[NDArray[np.integer]]
 
 
 def _as_in_formats_1_and_2(samples: Sequence[pa.Table]) -> HeldOut:
-    """Their runs have no record of their pairs."""
+    """The pairs that runs of those formats chose, and did not record."""
     sets = []
     for sample in samples:
         by_source = dict(zip(sample["source"].to_pylist(), sample["target"].to_pylist(), strict=True))

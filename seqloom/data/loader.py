@@ -1,44 +1,35 @@
-"""Reads one share of each update, ahead of the training thread."""
+"""Collates one rank's micro-batches of each update."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from seqloom.batch import Batch, Fill, round_tokens
+from seqloom.batch import Batch, Ints
+from seqloom.data.pairs import Pairs
 from seqloom.data.plan import Position, Window, micro_batches, updates
+
+Collate = Callable[[Pairs, Ints], Batch]
 
 
 @dataclass(frozen=True)
 class Update:
-    batches: dict[int, Batch]  # this share's micro-batches, by their index in the whole update
-    tokens: int  # real target tokens, over all shares
+    """One rank's part of the data for one optimizer step."""
+
+    batches: dict[int, Batch]  # its micro-batches, by their index in the whole update
+    tokens: int  # real target tokens, over all ranks
     source_tokens: int
     position: Position  # after this update
 
 
 def load_updates(
-    windows: Iterable[Window],
-    *,
-    batch_tokens: int,
-    micro_tokens: int,
-    share: int,
-    shares: int,
-    fill: Fill = round_tokens,
-    finish: Callable[[Batch], Batch] = lambda batch: batch,
+    windows: Iterable[Window], collate: Collate, *, batch_tokens: int, micro_tokens: int, rank: int, ranks: int
 ) -> Iterator[Update]:
-    """`finish` does whatever else the model needs of a micro-batch, so that the training thread does not."""
     for update in updates(windows, batch_tokens):
-        parts = micro_batches(update.lengths, shares, micro_tokens)
-        mine = range(share, len(parts), shares)
-        batches = {index: finish(update.pairs.batch(update.rows[parts[index]], fill)) for index in mine}
-        source, target = update.lengths.T
-        yield Update(batches, int(target.sum()), int(source.sum()), update.end)
-
-
-def prefetch[T](endless: Iterator[T]) -> Generator[T, None, None]:
-    """Make the next item on another thread while the caller works on this one."""
-    with ThreadPoolExecutor(1, thread_name_prefix="loader") as pool:
-        coming = pool.submit(lambda: next(endless))
-        while True:
-            ready, coming = coming, pool.submit(lambda: next(endless))
-            yield ready.result()
+        parts = micro_batches(update.lengths, ranks, micro_tokens)
+        own = range(rank, len(parts), ranks)
+        source_tokens, target_tokens = update.lengths.sum(0).tolist()
+        yield Update(
+            batches={index: collate(update.pairs, update.rows[parts[index]]) for index in own},
+            tokens=target_tokens,
+            source_tokens=source_tokens,
+            position=update.end,
+        )

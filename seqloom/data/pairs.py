@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
@@ -13,19 +14,19 @@ from seqloom.batch import Batch, Fill, Ints, starts_of
 
 
 @dataclass(frozen=True)
-class Lengths:
-    """What a corpus shows of sentence lengths, in tokens with EOS."""
+class LengthStats:
+    """What a corpus shows of sentence lengths, in tokens with EOS. Decoding takes its limits from them."""
 
     longest_source: int = 0
     target_slack: int = 0  # the most by which a target exceeds twice its source
 
-    def __or__(self, other: "Lengths") -> "Lengths":
-        return Lengths(max(self.longest_source, other.longest_source), max(self.target_slack, other.target_slack))
+    def merge(self, other: "LengthStats") -> "LengthStats":
+        return LengthStats(max(self.longest_source, other.longest_source), max(self.target_slack, other.target_slack))
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """A token is an id, or a record of an id and its features."""
+    """Source and target tokens. A token is an id, or a NumPy record of an id and its features."""
 
     tokens: NDArray[Any]  # source 0, target 0, source 1, and so on, each with its EOS
     starts: Ints  # [pairs]
@@ -34,12 +35,19 @@ class Pairs:
     @classmethod
     def of(cls, tokens: NDArray[Any], lengths: NDArray[Any]) -> Self:
         lengths = lengths.reshape(-1, 2)
-        return cls(tokens, starts_of(lengths[:, 0].astype(np.int64) + lengths[:, 1]), lengths.astype(np.int32))
+        starts = starts_of(lengths[:, 0].astype(np.int64) + lengths[:, 1])
+        return cls(tokens, starts, lengths.astype(np.int32))
 
     @classmethod
     def from_lists(cls, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Self:
         sentences = list(chain.from_iterable(pairs))
         return cls.of(np.fromiter(chain.from_iterable(sentences), np.int64), np.fromiter(map(len, sentences), np.int64))
+
+    @classmethod
+    def from_columns(cls, sources: pa.ListArray, targets: pa.ListArray) -> Self:
+        interleaved = np.arange(2 * len(sources)).reshape(2, -1).T.ravel()
+        sentences = pa.concat_arrays([sources, targets]).take(interleaved)
+        return cls.of(sentences.flatten().to_numpy(), sentences.value_lengths().to_numpy())
 
     @classmethod
     def join(cls, parts: Sequence["Pairs"]) -> Self:
@@ -49,24 +57,29 @@ class Pairs:
         return len(self.starts)
 
     @property
-    def seen(self) -> Lengths:
+    def length_stats(self) -> LengthStats:
         source, target = self.lengths.T
-        return Lengths(int(source.max(initial=0)), int((target - 2 * source).max(initial=0)))
+        return LengthStats(int(source.max(initial=0)), int((target - 2 * source).max(initial=0)))
 
     def take(self, rows: Ints) -> "Pairs":
         lengths = self.lengths.take(rows, axis=0)
-        return Pairs.of(self._stretches(self.starts[rows], lengths.sum(1)), lengths)
+        return Pairs.of(self._gather(self.starts[rows], lengths.sum(1)), lengths)
 
-    def batch(self, rows: Ints, fill: Fill | None = None) -> Batch:
-        starts, (source, target) = self.starts[rows], self.lengths.take(rows, axis=0).T.astype(np.int64)
-        tokens = self._stretches(starts, source), self._stretches(starts + source, target)
-        has_features = self.tokens.dtype.names
-        source_ids, target_ids = ((each["f0"] if has_features else each).astype(np.int64) for each in tokens)
-        batch = Batch.of((source_ids, source), (target_ids, target), fill)
-        if not has_features:
+    def batch(self, rows: Ints, start_id: int, fill: Fill | None = None) -> Batch:
+        """Collates these rows. `start_id` is the decoder's first input."""
+        starts = self.starts[rows]
+        source_lengths, target_lengths = self.lengths.take(rows, axis=0).T.astype(np.int64)
+        sources = self._gather(starts, source_lengths)
+        targets = self._gather(starts + source_lengths, target_lengths)
+        batch = Batch.of((_ids(sources), source_lengths), (_ids(targets), target_lengths), fill, start_id=start_id)
+        if not sources.dtype.names:
             return batch
-        filler = len(batch.source.ids) - len(source_ids)
-        return replace(batch, features=torch.from_numpy(np.pad(tokens[0]["f1"], ((0, filler), (0, 0)))))
+        filler = len(batch.source.ids) - len(sources)
+        return replace(batch, features=torch.from_numpy(np.pad(sources["f1"], ((0, filler), (0, 0)))))
 
-    def _stretches(self, starts: Ints, lengths: Ints) -> NDArray[Any]:
+    def _gather(self, starts: Ints, lengths: Ints) -> NDArray[Any]:
         return self.tokens[np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())]
+
+
+def _ids(tokens: NDArray[Any]) -> Ints:
+    return (tokens["f0"] if tokens.dtype.names else tokens).astype(np.int64)

@@ -1,19 +1,21 @@
 """Which pairs make up each update and micro-batch. It needs lengths only, so every rank can work it out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, pairwise
+from math import ceil
 from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from seqloom.batch import Ints
-from seqloom.data.pairs import Lengths, Pairs
+from seqloom.data.pairs import LengthStats, Pairs
 
 # An epoch shuffles blocks of neighbouring pairs, then the pairs within each window of blocks. That bounds
 # memory, and keeps disk reads together. A corpus that fits one window is shuffled outright.
-BLOCK_PAIRS, WINDOW_BLOCKS = 256, 4096
+BLOCK_PAIRS = 256
+WINDOW_BLOCKS = 4096
 MIX_PAIRS = 2**16  # the shares of a mix hold within each run of this many
 
 
@@ -27,7 +29,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Window:
-    """A stretch of the endless sequence of pairs that training reads."""
+    """A part of the endless sequence of pairs that training reads."""
 
     pairs: Pairs
     rows: Ints  # of `pairs`, in order
@@ -43,7 +45,7 @@ class Window:
         return len(self.rows)
 
     def __getitem__(self, part: slice) -> "Window":
-        return Window(self.pairs, self.rows[part], self.lengths[part], self.first + (part.start or 0), self.bookmark)
+        return replace(self, rows=self.rows[part], lengths=self.lengths[part], first=self.first + (part.start or 0))
 
     @property
     def end(self) -> Position:
@@ -53,8 +55,8 @@ class Window:
 class TrainingData(Protocol):
     """A store or a stream."""
 
-    def seen(self, position: Position) -> Lengths:
-        """Of a stream, only as far as it has been read."""
+    def length_stats(self, position: Position) -> LengthStats:
+        """The sentence lengths. A stream knows only those up to `position`."""
 
     def windows(self, seed: int, position: Position) -> Iterator[Window]:
         """The pairs from `position` on, without end."""
@@ -63,12 +65,12 @@ class TrainingData(Protocol):
         """Metrics of what has been read."""
 
 
-def shuffled(size: int, seed: Sequence[int], cursor: int, among: int = 1) -> Iterator[Ints]:
+def shuffled(size: int, seed: Sequence[int], cursor: int, corpora: int = 1) -> Iterator[Ints]:
     """Endless epochs of pair indices, a window at a time, without the first `cursor` of them."""
     first_epoch, skip = divmod(cursor, size)
-    width = max(1, WINDOW_BLOCKS // min(among, 16))  # the corpora of a mix share the memory
+    width = max(1, WINDOW_BLOCKS // min(corpora, 16))  # the corpora of a mix share the memory
     for epoch in count(first_epoch):
-        starts = permutation(-(-size // BLOCK_PAIRS), *seed, epoch, 0) * BLOCK_PAIRS
+        starts = permutation(ceil(size / BLOCK_PAIRS), *seed, epoch, 0) * BLOCK_PAIRS
         for first in range(0, len(starts), width):
             blocks = starts[first : first + width]
             pairs = int(np.minimum(BLOCK_PAIRS, size - blocks).sum())
@@ -94,26 +96,33 @@ def mixed(sizes: Sequence[int], shares: Sequence[float], seed: int, cursor: int)
 
 
 def quotas_of(shares: Sequence[float], pairs: int) -> list[int]:
+    """How many of `pairs` each share gets, which is at least one."""
     return [max(1, round(share / sum(shares) * pairs)) for share in shares]
 
 
 def updates(windows: Iterable[Window], batch_tokens: int) -> Iterator[Window]:
     """Each update's pairs: as many of the next as fit `batch_tokens`, and at least one."""
-    begun: list[Window] = []
+    begun: list[Window] = []  # the parts of an update that earlier windows gave
     room = batch_tokens
     for window in windows:
-        ends, start, before = np.cumsum(window.lengths[:, 1], dtype=np.int64), 0, 0
+        ends = np.cumsum(window.lengths[:, 1], dtype=np.int64)  # the target tokens up to each pair's end
+        start = 0
+        before = 0  # the target tokens before `start`
         while (stop := int(ends.searchsorted(before + room, side="right"))) < len(window):
-            stop = max(stop, start + (not begun))
+            if not begun:
+                stop = max(stop, start + 1)
             yield _join([*begun, window[start:stop]] if stop > start else begun)
-            begun, room, start, before = [], batch_tokens, stop, int(ends[stop - 1]) if stop else 0
+            begun = []
+            room = batch_tokens
+            start = stop
+            before = int(ends[stop - 1]) if stop else 0
         if start < len(window):
             begun.append(window[start:])
             room -= int(ends[-1]) - before
 
 
 def micro_batches(lengths: NDArray[Any], ranks: int, micro_tokens: int) -> list[Ints]:
-    """Cut an update's `lengths` [pairs, 2] into `ranks x accumulation` sets of rows, of equal work.
+    """Splits an update of `lengths` [pairs, 2] into micro-batches of equal work: `ranks` x gradient accumulation.
 
     Each holds pairs of similar length, and at most `micro_tokens` unless one pair alone has more.
     Some are empty when there are few pairs.
@@ -123,18 +132,37 @@ def micro_batches(lengths: NDArray[Any], ranks: int, micro_tokens: int) -> list[
     order = np.argsort(longer.astype(np.min_scalar_type(longer.max())), kind="stable")  # narrow keys sort by radix
     done = np.zeros(len(order) + 1, np.int64)
     np.cumsum((source + target)[order], out=done[1:])
-    twice_middles, total = done[:-1] + done[1:], int(done[-1])
-    for accumulation in count(-(-total // (ranks * micro_tokens))):
+    total = int(done[-1])
+    twice_middles = done[:-1] + done[1:]  # a pair goes to the micro-batch in which its middle lies
+    for accumulation in count(ceil(total / (ranks * micro_tokens))):
         parts = ranks * accumulation
-        cuts = twice_middles.searchsorted(-(-2 * total * np.arange(parts + 1) // parts))
+        twice_bounds = (2 * total * np.arange(parts + 1) + parts - 1) // parts
+        cuts = twice_middles.searchsorted(twice_bounds)
         if np.all((np.diff(cuts) <= 1) | (np.diff(done[cuts]) <= micro_tokens)):
             break
     return [order[start:stop] for start, stop in pairwise(cuts.tolist())]
 
 
+def length_batches(
+    lengths: Sequence[int], tokens: int, min_size: Callable[[int], int] = lambda _: 1
+) -> Iterator[list[int]]:
+    """Batches for inference: indices of similar length, so that a batch's size times its longest is at most `tokens`.
+
+    `min_size` may ask for more, given the length of a batch's longest.
+    """
+    order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+    start = 0
+    while start < len(order):
+        longest = lengths[order[start]]
+        size = max(1, tokens // longest, min_size(longest))
+        yield order[start : start + size]
+        start += size
+
+
 def permutation(size: int, *seed: int) -> Ints:
-    """The order that sorts random words. NumPy promises the same bits in every release, but not the same shuffle."""
-    words, bits = np.random.PCG64(seed).random_raw(size), size.bit_length()
+    """A seeded shuffle, by sorting random words. NumPy promises the same bits in every release, but not its shuffle."""
+    words = np.random.PCG64(seed).random_raw(size)
+    bits = size.bit_length()
     # Sorting values is several times faster than argsort, so each word's low bits give way to its index.
     tagged = np.sort(words >> bits << bits | np.arange(size, dtype=np.uint64))
     order = (tagged & (2**bits - 1)).view(np.int64)
@@ -145,13 +173,17 @@ def permutation(size: int, *seed: int) -> Ints:
 
 
 def _in_runs(windows: Iterator[Ints], size: int) -> Iterator[Ints]:
-    parts, have = [], 0
+    """The same indices, in arrays of exactly `size`."""
+    parts = []
+    held = 0
     for window in windows:
         parts.append(window)
-        if (have := have + len(window)) >= size:
-            *runs, rest = np.split(np.concatenate(parts), range(size, have + 1, size))
+        held += len(window)
+        if held >= size:
+            *runs, rest = np.split(np.concatenate(parts), range(size, held + 1, size))
             yield from runs
-            parts, have = [rest], len(rest)
+            parts = [rest]
+            held = len(rest)
 
 
 def _join(parts: list[Window]) -> Window:
@@ -159,7 +191,8 @@ def _join(parts: list[Window]) -> Window:
     if len(parts) == 1:
         return last
     if all(part.pairs is last.pairs for part in parts):
-        pairs, rows = last.pairs, np.concatenate([part.rows for part in parts])
+        pairs = last.pairs
+        rows = np.concatenate([part.rows for part in parts])
     else:
         pairs = Pairs.join([part.pairs.take(part.rows) for part in parts])
         rows = np.arange(len(pairs))

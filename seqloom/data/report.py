@@ -8,23 +8,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from seqloom.batch import UNK, Ints
+from seqloom.batch import Ints
 from seqloom.config import RunConfig
 from seqloom.data.encode import Encoder
 from seqloom.data.pairs import Pairs
 from seqloom.data.prepare import Prepared
-from seqloom.data.reader import SIDES
 from seqloom.data.store import Store
 from seqloom.data.survey import Survey
+from seqloom.data.task import SIDES
+from seqloom.data.vocabulary import Vocabulary
 
 _PAIRS_AT_ONCE = 2**18
 
 
 def report(config: RunConfig, surveyed: Survey, prepared: Prepared) -> dict[str, Any]:
-    store, vocabulary = prepared.store, prepared.vocabulary
+    """The facts that `seqloom data --json` prints."""
+    store = prepared.store
+    vocabulary = prepared.vocabulary
     assert store is not None
-    corpora, lengths = list(_corpora(surveyed, store)), _lengths(store)
-    pieces, source_pieces = vocabulary.sizes
+    corpora = list(_corpora(surveyed, store))
+    lengths = _lengths(store)
     return {
         "read": sum(each["read"] for each in corpora),
         "kept": len(store),
@@ -33,8 +36,12 @@ def report(config: RunConfig, surveyed: Survey, prepared: Prepared) -> dict[str,
         "lengths": lengths,
         "tokens_per_epoch": lengths["target"]["tokens"],
         "updates_per_epoch": lengths["target"]["tokens"] / config.train.batch_tokens,
-        "unknown_tokens": sum(_unknown(part, surveyed.reader.text_sides) for part in _parts(store)),
-        "pieces": {"source": source_pieces or pieces, "target": pieces, "joint": vocabulary.joint},
+        "unknown_tokens": sum(_unknown(part, vocabulary, surveyed.task.text_sides) for part in _parts(store)),
+        "pieces": {
+            "source": vocabulary.source_size or vocabulary.size,
+            "target": vocabulary.size,
+            "joint": vocabulary.is_joint,
+        },
         "labels": vocabulary.labels,
         "vocabulary": str(vocabulary),
         "valid": _overlap(surveyed, prepared, store, config.data.max_length),
@@ -46,7 +53,7 @@ def report(config: RunConfig, surveyed: Survey, prepared: Prepared) -> dict[str,
 def as_text(facts: dict[str, Any]) -> str:
     lines = []
     for corpus in facts["corpora"]:
-        share = f", {corpus['share']:.1%} of training" * (len(facts["corpora"]) > 1)
+        share = f", {corpus['share']:.1%} of training" if len(facts["corpora"]) > 1 else ""
         lines += [f"{corpus['key']}: {corpus['from']}", f"  {corpus['read']:,} read, {corpus['kept']:,} kept{share}"]
         for reason, count in corpus["dropped"].items():
             lines.append(f"  {count:,} dropped as {reason.replace('_', ' ')}: {_brief(corpus['examples'][reason])}")
@@ -70,28 +77,44 @@ def _brief(places: list[str]) -> str:
     by_shard: dict[str, list[str]] = {}
     for shard, _, line in (place.rpartition(", line ") for place in places):
         by_shard.setdefault(shard, []).append(line)
-    return "; ".join(f"{shard}, line{'s' * (len(lines) > 1)} {', '.join(lines)}" for shard, lines in by_shard.items())
+    parts = []
+    for shard, lines in by_shard.items():
+        noun = "lines" if len(lines) > 1 else "line"
+        parts.append(f"{shard}, {noun} {', '.join(lines)}")
+    return "; ".join(parts)
 
 
 def _corpora(surveyed: Survey, store: Store) -> Iterator[dict[str, Any]]:
     shares = store.shares or [tally.kept / len(store) for tally in store.tallies]
-    for corpus, found, tally, share in zip(surveyed.corpora, surveyed.found, store.tallies, shares, strict=True):
-        counts = {"read": found.read, "kept": tally.kept, "dropped": tally.dropped, "share": share}
-        yield {"key": corpus.key, "from": str(corpus), **counts, "examples": tally.places(found.shards)} | (
-            found.alignment.counts
-        )
+    for corpus, stats, tally, share in zip(surveyed.corpora, surveyed.stats, store.tallies, shares, strict=True):
+        yield {
+            "key": corpus.key,
+            "from": str(corpus),
+            "read": stats.read,
+            "kept": tally.kept,
+            "dropped": tally.dropped,
+            "share": share,
+            "examples": tally.places(stats.shards),
+            **stats.alignment.counts,
+        }
 
 
 def _parts(store: Store) -> Iterator[Pairs]:
     whole = store.pairs
     for first in range(0, len(whole), _PAIRS_AT_ONCE):
-        lengths, start = whole.lengths[first : first + _PAIRS_AT_ONCE], whole.starts[first]
+        lengths = whole.lengths[first : first + _PAIRS_AT_ONCE]
+        start = whole.starts[first]
         yield Pairs.of(whole.tokens[start : start + lengths.sum()], lengths)
 
 
-def _unknown(pairs: Pairs, sides: tuple[str, ...]) -> int:
-    is_text = np.repeat(np.tile([side in sides for side in SIDES], len(pairs)), pairs.lengths.ravel())
-    return int(np.count_nonzero(pairs.tokens[is_text] == UNK)) if sides else 0
+def _unknown(pairs: Pairs, vocabulary: Vocabulary, text_sides: tuple[str, ...]) -> int:
+    """The number of UNK tokens."""
+    side_of_token = np.repeat(np.tile([0, 1], len(pairs)), pairs.lengths.ravel())
+    count = 0
+    for side in text_sides:
+        tokens = pairs.tokens[side_of_token == SIDES.index(side)]
+        count += int(np.count_nonzero(tokens == getattr(vocabulary, side).special.unk))
+    return count
 
 
 def _lengths(store: Store) -> dict[str, dict[str, float]]:
@@ -101,27 +124,28 @@ def _lengths(store: Store) -> dict[str, dict[str, float]]:
 
 
 def _spread(counts: Ints) -> dict[str, float]:
-    """Of the lengths that have these counts."""
-    tokens, pairs = int(counts @ np.arange(len(counts))), int(counts.sum())
+    """Statistics of lengths, from the number of sentences of each length."""
+    tokens = int(counts @ np.arange(len(counts)))
+    pairs = int(counts.sum())
     median, most, longest = np.searchsorted(np.cumsum(counts), [pairs / 2, pairs * 0.99, pairs]).tolist()
     return {"tokens": tokens, "mean": tokens / pairs, "median": median, "p99": most, "max": longest}
 
 
 def _overlap(surveyed: Survey, prepared: Prepared, store: Store, max_length: int) -> dict[str, dict[str, int]]:
-    """Compared as ids, so the text is not read again."""
+    """How much of each validation set is in training. They are compared as ids, so the text is not read again."""
     overlap = {}
-    for name, pairs in surveyed.valid.items():
-        valid = Encoder(prepared.vocabulary, max_length, reader=surveyed.reader)(
-            [a for a, _ in pairs], [b for _, b in pairs]
-        ).pairs
+    for name, valid_set in surveyed.valid.items():
+        targets = [target for _, target in valid_set.examples]
+        encoder = Encoder(surveyed.task, prepared.vocabulary, max_length, valid_set.prefix)
+        valid = encoder([source for source, _ in valid_set.examples], targets).pairs
         wanted = _as_bytes(Pairs.of(valid.tokens.astype(store.pairs.tokens.dtype), valid.lengths))
         found = np.zeros((2, len(valid)), bool)
         for part in _parts(store):
             for kind, (theirs, ours) in enumerate(zip(_as_bytes(part), wanted, strict=True)):
                 found[kind] |= np.asarray(pc.is_in(ours, theirs.filter(pc.is_in(theirs, ours))))
         sources, whole = found.sum(1).tolist()
-        sources = whole if surveyed.reader.text_sides == ("target",) else sources
-        overlap[name] = {"pairs": len(pairs), "sources_in_training": sources, "pairs_in_training": whole}
+        sources = whole if surveyed.task.text_sides == ("target",) else sources
+        overlap[name] = {"pairs": len(targets), "sources_in_training": sources, "pairs_in_training": whole}
     return overlap
 
 

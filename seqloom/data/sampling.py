@@ -1,4 +1,4 @@
-"""Subword sampling: each time a pair is read, some of its pieces are split into two smaller ones, and so on.
+"""Subword sampling: each time a pair is read, some of its subwords are split into two smaller ones, and so on.
 
 It works on ids, so it serves the store too. Each draw is a hash of the seed and the token's place in the run, so
 it has no state to save, and is the same on every rank.
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloom.batch import Ints, positions_in, starts_of
-from seqloom.data.pairs import Lengths, Pairs
+from seqloom.data.pairs import LengthStats, Pairs
 from seqloom.data.plan import Position, TrainingData, Window
 from seqloom.data.vocabulary import Vocabulary
 
@@ -21,18 +21,22 @@ Keys = NDArray[Any]  # uint64
 _PAIRS_AT_ONCE = 4096
 
 
-class Sampled:
+class SubwordSampling:
+    """Training data whose subwords are split at random."""
+
     def __init__(self, data: TrainingData, vocabulary: Vocabulary, rate: float, max_length: int) -> None:
-        self.data, self.rate, self.max_length = data, rate, max_length
+        self.data = data
+        self.rate = rate
+        self.max_length = max_length
         # One table serves both sides: the target's ids come after the source's.
         self._offset = len(vocabulary.source)
         targets = len(vocabulary.labels) + 1 if vocabulary.labels else len(vocabulary.target)
         ways: list[list[tuple[int, int]]] = [[] for _ in range(self._offset + targets)]
         sides = {0: vocabulary.source} | ({} if vocabulary.labels else {self._offset: vocabulary.target})
         for offset, tokenizer in sides.items():
-            ids = {piece: index + offset for piece, index in tokenizer.learned_pieces().items()}
-            for piece, index in ids.items():
-                halves = ((piece[:cut], piece[cut:]) for cut in range(1, len(piece)))
+            ids = {subword: index + offset for subword, index in tokenizer.subwords().items()}
+            for subword, index in ids.items():
+                halves = ((subword[:cut], subword[cut:]) for cut in range(1, len(subword)))
                 ways[index] = [(ids[left], ids[right]) for left, right in halves if left in ids and right in ids]
         self._ways = np.array([len(each) for each in ways])
         self._first_way = starts_of(self._ways)
@@ -43,8 +47,8 @@ class Sampled:
             pairs = self._sample(window.pairs.take(window.rows), seed, window.first)
             yield replace(window, pairs=pairs, rows=np.arange(len(pairs)), lengths=pairs.lengths)
 
-    def seen(self, position: Position) -> Lengths:
-        return self.data.seen(position)
+    def length_stats(self, position: Position) -> LengthStats:
+        return self.data.length_stats(position)
 
     def progress(self, position: Position) -> dict[str, float]:
         return self.data.progress(position)
@@ -58,17 +62,19 @@ class Sampled:
         keys = _scramble(np.repeat(sentences, lengths) + positions_in(lengths).view(np.uint64))
         split, grown = self._split(ids, keys)
         if (too_long := np.add.reduceat(grown, starts_of(lengths)) > self.max_length).any():
-            keys[np.repeat(too_long, lengths)] = 2**64 - 1  # such a sentence keeps its usual pieces
+            keys[np.repeat(too_long, lengths)] = 2**64 - 1  # such a sentence keeps its usual subwords
             split, grown = self._split(ids, keys)
         lengths = np.add.reduceat(grown, starts_of(lengths))
         return Pairs.of(split - np.repeat(offsets, lengths), lengths)
 
     def _split(self, ids: Ints, keys: Keys) -> tuple[Ints, Ints]:
         """The new ids, and how many stand for each old one."""
-        chosen, grown = (keys < int(self.rate * 2**64)) & (self._ways[ids] > 0), np.ones(len(ids), np.int64)
+        chosen = (keys < int(self.rate * 2**64)) & (self._ways[ids] > 0)
+        grown = np.ones(len(ids), np.int64)
         if not chosen.any():
             return ids, grown
-        whole, keys = ids[chosen], keys[chosen]
+        whole = ids[chosen]
+        keys = keys[chosen]
         way = self._first_way[whole] + (keys % 2**32).view(np.int64) % self._ways[whole]
         inner, counts = self._split(self._halves[way].ravel(), _scramble(np.stack([keys, ~keys], 1).ravel()))
         grown[chosen] = counts[::2] + counts[1::2]

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from seqloom.data.pairs import Lengths, Pairs
+from seqloom.data.pairs import LengthStats, Pairs
 from seqloom.data.plan import Position, Window, mixed, shuffled
-from seqloom.files import read_json, write_json
+from seqloom.utils.files import read_json, write_json
 
 SUMMARY = "store.json"
 _PROGRESS = "progress.json"
@@ -39,12 +39,14 @@ class Tally:
 
 
 class Store:
-    """With `shares`, each corpus gives that share of the pairs. Without, an epoch has every pair once."""
+    """Training data on disk. With `shares`, each corpus gives that share. Without, an epoch has every pair once."""
 
     def __init__(self, folder: Path, shares: Sequence[float] | None = None) -> None:
-        self.folder, self.shares = folder, shares
+        self.folder = folder
+        self.shares = shares
         summary = read_json(folder / SUMMARY)
-        self.tallies, self._seen = read_tallies(folder), Lengths(**summary["seen"])
+        self.tallies = read_tallies(folder)
+        self._length_stats = LengthStats(**summary["length_stats"])
         tokens, starts, lengths = (
             np.memmap(folder / name, dtype, mode="r").view(np.ndarray) for name, dtype in _arrays(summary["dtype"])
         )
@@ -57,13 +59,14 @@ class Store:
         return len(self.pairs)
 
     def windows(self, seed: int, position: Position) -> Iterator[Window]:
-        sizes, cursor = [tally.kept for tally in self.tallies], position.cursor
+        sizes = [tally.kept for tally in self.tallies]
+        cursor = position.cursor
         for rows in mixed(sizes, self.shares, seed, cursor) if self.shares else shuffled(len(self), [seed], cursor):
             yield Window.of(self.pairs, rows, cursor)
             cursor += len(rows)
 
-    def seen(self, position: Position) -> Lengths:
-        return self._seen
+    def length_stats(self, position: Position) -> LengthStats:
+        return self._length_stats
 
     def progress(self, position: Position) -> dict[str, float]:
         return {"train/epoch": position.cursor / len(self)}
@@ -73,14 +76,16 @@ class StoreWriter:
     """Appends pairs. After an interruption, a new one goes on from the last `commit`."""
 
     def __init__(self, folder: Path, corpora: int, token_type: str) -> None:
-        self.folder, self._dtype = folder, token_type
+        self.folder = folder
+        self._dtype = token_type
         done = read_json(folder / _PROGRESS) if (folder / _PROGRESS).exists() else {}
         paths = [folder / name for name, _ in _arrays(token_type)]
         if done and any(_size(path) < size for path, size in zip(paths, done["sizes"], strict=True)):
             done = {}  # a file has been cut short, and going on would fill it with zeros
         self.tallies = [Tally(**each) for each in done.get("tallies", ())] or [Tally() for _ in range(corpora)]
-        self.place: list[int] | None = done.get("place")  # the caller's note of how far it has come
-        self._seen, self._sizes = Lengths(**done.get("seen", {})), done.get("sizes", [0, 0, 0])
+        self.progress: Sequence[int] = done.get("progress", ())  # the caller's note of how far it has come
+        self._length_stats = LengthStats(**done.get("length_stats", {}))
+        self._sizes = done.get("sizes", [0, 0, 0])
 
     def __enter__(self) -> Self:
         self._open = ExitStack()
@@ -99,11 +104,11 @@ class StoreWriter:
         for file, array in zip(self._files, arrays, strict=True):
             file.write(array.tobytes())
         self.tallies[corpus].kept += len(pairs)
-        self._seen |= pairs.seen
+        self._length_stats = self._length_stats.merge(pairs.length_stats)
 
-    def commit(self, place: list[int]) -> None:
+    def commit(self, progress: Sequence[int]) -> None:
         sizes = [file.tell() for file in self._files]
-        write_json(self.folder / _PROGRESS, self._flushed() | {"place": place, "sizes": sizes})
+        write_json(self.folder / _PROGRESS, self._flushed() | {"progress": progress, "sizes": sizes})
 
     def finish(self) -> None:
         write_json(self.folder / SUMMARY, self._flushed())
@@ -112,7 +117,8 @@ class StoreWriter:
         for file in self._files:
             file.flush()
             os.fsync(file.fileno())
-        return {"dtype": self._dtype, "tallies": [asdict(each) for each in self.tallies], "seen": asdict(self._seen)}
+        tallies = [asdict(each) for each in self.tallies]
+        return {"dtype": self._dtype, "tallies": tallies, "length_stats": asdict(self._length_stats)}
 
 
 def read_tallies(folder: Path) -> list[Tally]:

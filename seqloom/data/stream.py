@@ -9,19 +9,21 @@ from dataclasses import asdict, dataclass
 from itertools import count, islice
 from typing import Any
 
-from seqloom.data.encode import Encoded, Encoder, check_losses, on_all_cores
-from seqloom.data.loader import prefetch
-from seqloom.data.pairs import Lengths, Pairs
+from seqloom.data.encode import Encoded, Encoder, check_dropped
+from seqloom.data.pairs import LengthStats, Pairs
 from seqloom.data.plan import Position, Window, permutation, quotas_of
 from seqloom.data.sources import Chunk, Corpus, in_chunks
 from seqloom.data.sources.cells import Row
-from seqloom.errors import SeqloomError
+from seqloom.utils.errors import SeqloomError
+from seqloom.utils.iteration import parallel_map, prefetch
 
 WINDOW_PAIRS = 2**17
 
 
 @dataclass(frozen=True)
 class Stream:
+    """Training data that is read and tokenized as it is needed."""
+
     corpora: Sequence[Corpus]
     encoders: Sequence[Encoder]
     weights: Sequence[float] | None  # without them, an epoch has every pair once
@@ -29,8 +31,8 @@ class Stream:
     def windows(self, seed: int, position: Position) -> Iterator[Window]:
         return prefetch(self._windows(seed, position))
 
-    def seen(self, position: Position) -> Lengths:
-        return Lengths(**position.bookmark["seen"]) if position.bookmark else Lengths()
+    def length_stats(self, position: Position) -> LengthStats:
+        return LengthStats(**position.bookmark["seen"]) if position.bookmark else LengthStats()
 
     def progress(self, position: Position) -> dict[str, float]:
         assert position.bookmark
@@ -42,27 +44,35 @@ class Stream:
     def _windows(self, seed: int, position: Position) -> Iterator[Window]:
         """A bookmark says where its window begins, and counts the pairs up to its end."""
         mark: dict[str, Any] = position.bookmark or {}
-        corpora, first = len(self.corpora), mark.get("first", 0)
+        corpora = len(self.corpora)
+        first = mark.get("first", 0)
         places = mark.get("places", [[0, 0, 0]] * corpora)
         readers = [_Reader(self.corpora[index], [seed, index], *place) for index, place in enumerate(places)]
         kept = list(mark.get("kept", [0] * corpora))
         dropped = [Counter(each) for each in mark.get("dropped", [{}] * corpora)]
-        seen = self.seen(position)
+        length_stats = self.length_stats(position)
         for number in count(mark.get("number", 0)):
-            places, parts = [reader.place for reader in readers], []
-            for index, encoded in on_all_cores(self._encode, self._read(readers)):
+            places = [reader.place for reader in readers]
+            parts = []
+            for index, encoded in parallel_map(self._encode, self._read(readers)):
                 parts.append(encoded.pairs)
                 if number != mark.get("number"):
                     kept[index] += len(encoded.pairs)
                     dropped[index].update({reason: len(rows) for reason, rows in encoded.dropped.items()})
             for corpus, left, lost in zip(self.corpora, kept, dropped, strict=True):
                 if left + lost.total() > WINDOW_PAIRS // 2:  # the survey has judged those before
-                    check_losses(f"{corpus.key}: {corpus}", left, lost, {})
+                    check_dropped(f"{corpus.key}: {corpus}", left, lost, {})
             if parts:
                 pairs = Pairs.join(parts)
-                seen |= pairs.seen
-                counts = {"seen": asdict(seen), "kept": list(kept), "dropped": [dict(each) for each in dropped]}
-                bookmark = {"number": number, "first": first, "places": places, **counts}
+                length_stats = length_stats.merge(pairs.length_stats)
+                bookmark = {
+                    "number": number,
+                    "first": first,
+                    "places": places,
+                    "seen": asdict(length_stats),
+                    "kept": list(kept),
+                    "dropped": [dict(each) for each in dropped],
+                }
                 window = Window.of(pairs, permutation(len(pairs), seed, number), first, bookmark)
                 yield window[max(0, position.cursor - first) :]
                 first += len(pairs)
@@ -84,7 +94,11 @@ class _Reader:
     """One corpus's rows: its shards in a new order each epoch, each from start to end."""
 
     def __init__(self, corpus: Corpus, seed: list[int], epoch: int, shard: int, row: int) -> None:
-        self.corpus, self.seed, self.epoch, self._shard, self._row = corpus, seed, epoch, shard, row
+        self.corpus = corpus
+        self.seed = seed
+        self.epoch = epoch
+        self._shard = shard
+        self._row = row
         self._rest: Iterator[Row] | None = None
 
     @property
@@ -98,7 +112,9 @@ class _Reader:
                 self._row += 1
                 yield row
             epochs, self._shard = divmod(self._shard + 1, len(self.corpus.shards))
-            self.epoch, self._row, self._rest = self.epoch + epochs, 0, None
+            self.epoch += epochs
+            self._row = 0
+            self._rest = None
 
     def _open(self) -> Iterator[Row]:
         shards = self.corpus.shards

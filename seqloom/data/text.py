@@ -10,7 +10,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from seqloom.errors import SeqloomError
+from seqloom.utils.errors import SeqloomError
 
 MAX_LINE_BYTES = 2**20
 _BLOCK_BYTES = 2**18
@@ -39,35 +39,38 @@ def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
 def read_parallel(source: Path, target: Path, encoding: str = "utf-8") -> Iterator[tuple[int, str, str]]:
     """Each line's number and its text in both files."""
     lines = enumerate(zip_longest(read_lines(source, encoding), read_lines(target, encoding)), 1)
-    counts, uneven, number = [0, 0], False, 0
+    extra_lines = [0, 0]  # that each file has after the other's end
+    uneven = False
+    number = 0
     for last, (one, other) in lines:
         if one is not None and other is not None:
             number = last
             yield number, one, other
         else:
-            counts[one is None] += 1
+            extra_lines[1 if one is None else 0] += 1
             uneven |= bool(one or other)  # blank lines at one file's end misalign nothing
     if uneven:
-        sources, targets = (number + more for more in counts)
+        sources, targets = (number + more for more in extra_lines)
         raise SeqloomError(f"the line counts differ: {source} has {sources} and {target} has {targets}")
     if not number:
         raise SeqloomError(f"{source} and {target} are empty")
 
 
 def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
-    """A file in blocks."""
+    """A file's text, in blocks."""
     with open_bytes(path, "rb") as stream:
         yield from decode(stream, str(path), encoding)
 
 
 def open_bytes(path: Path, mode: str) -> Any:
-    """Compressed, if the name ends as an archive's does."""
+    """Opens a file, through the compression that its name shows."""
     return COMPRESSIONS.get(path.suffix.lower(), open)(path, mode)
 
 
 def decode(stream: Any, name: str, encoding: str = "utf-8") -> Iterator[str]:
     """Blocks of text, as soon as their bytes arrive."""
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
     while True:
         try:
             raw = stream.read1(_BLOCK_BYTES)
@@ -91,12 +94,14 @@ def decode(stream: Any, name: str, encoding: str = "utf-8") -> Iterator[str]:
 
 
 def split_lines(blocks: Iterable[str], name: str) -> Iterator[str]:
-    """Only LF ends a line: real corpora have CR, U+0085 and U+2028 inside sentences."""
+    """Splits text into lines. Only LF ends one: real corpora have CR, U+0085 and U+2028 inside sentences."""
     return chain.from_iterable(line_blocks(blocks, name))
 
 
 def line_blocks(blocks: Iterable[str], name: str) -> Iterator[list[str]]:
-    rest, number = "", 1
+    """The whole lines of each block."""
+    rest = ""
+    number = 1
     for block in chain(blocks, [None]):
         text = rest + (block or "")
         *lines, rest = text.split("\n")

@@ -1,4 +1,4 @@
-"""Everything that turns a model's examples into ids: its tokenizers, prefixes and labels."""
+"""Everything that turns a model's examples into ids: its tokenizers, source prefixes and labels."""
 
 import json
 from collections.abc import Sequence
@@ -7,11 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from seqloom.data.tokenizer import ListedTokenizer, Tokenizer
-from seqloom.files import reading
+from seqloom.data.tokenizers import Tokenizer
+from seqloom.data.tokenizers.pretrained import TOKEN_LIST_FILE, PretrainedTokenizer
+from seqloom.data.tokenizers.subword import MODEL_FILE, SubwordTokenizer
+from seqloom.utils.files import reading
 
-TOKENIZER, PIECES, SOURCE = "tokenizer.model", "pieces.json", "source-"
-TOKENIZER_FILES = [side + name for side in (SOURCE, "") for name in (TOKENIZER, PIECES)]
+SOURCE_SIDE = "source-"  # begins the names of the source tokenizer's files, if it has its own
+TOKENIZER_FILES = [side + name for side in (SOURCE_SIDE, "") for name in (MODEL_FILE, TOKEN_LIST_FILE)]
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,11 @@ class Vocabulary:
     tokenizers: tuple[Tokenizer, ...]  # one for all text, or the source's and the target's, or none without text
     prefixes: tuple[str, ...] = ("",)  # that sources began with in training
     labels: tuple[str, ...] = ()  # by id, from 1
+    accepts_any_prefix: bool = False  # true where `prefixes` may be incomplete, as for a model from the hub
 
     @classmethod
     def load(cls, folder: Path, prefixes: Sequence[str] = ("",), labels: Sequence[str] = ()) -> Self:
-        sides = [side for side in (SOURCE, "") if (folder / (side + TOKENIZER)).exists()]
+        sides = [side for side in (SOURCE_SIDE, "") if (folder / (side + MODEL_FILE)).exists()]
         return cls(tuple(_load_tokenizer(folder, side) for side in sides), tuple(prefixes), tuple(labels))
 
     @property
@@ -34,14 +37,26 @@ class Vocabulary:
         return self.tokenizers[-1]
 
     @property
-    def joint(self) -> bool:
-        """Whether an id means the same on both sides, which may still cut text differently."""
-        return len(self.tokenizers) < 2 or (bool(self.source.listed) and self.source.listed == self.target.listed)
+    def start_id(self) -> int:
+        """The decoder's first input. A model without text has no decoder, and never reads it."""
+        return self.target.special.bos if self.tokenizers else 0
 
     @property
-    def sizes(self) -> tuple[int, int | None]:
-        """The target's, and the source's unless it is the same vocabulary."""
-        return len(self.target) if self.tokenizers else 0, None if self.joint else len(self.source)
+    def is_joint(self) -> bool:
+        """Whether an id means the same on both sides, which may still split text differently."""
+        if len(self.tokenizers) < 2:
+            return True
+        return bool(self.source.token_list) and self.source.token_list == self.target.token_list
+
+    @property
+    def size(self) -> int:
+        """The size of the joint vocabulary, or of the target's."""
+        return len(self.target) if self.tokenizers else 0
+
+    @property
+    def source_size(self) -> int | None:
+        """The size of the source's vocabulary, if it has its own."""
+        return None if self.is_joint else len(self.source)
 
     @cached_property
     def label_ids(self) -> dict[str, int]:
@@ -49,34 +64,24 @@ class Vocabulary:
 
     @property
     def files(self) -> dict[str, bytes]:
-        files = {}
-        for side, tokenizer in zip(("", SOURCE), reversed(self.tokenizers), strict=False):
-            files[side + TOKENIZER] = tokenizer.proto
-            if tokenizer.listed:
-                files[side + PIECES] = json.dumps(tokenizer.listed, ensure_ascii=False).encode()
+        """The contents of the tokenizers' files, by name."""
+        files = dict(self.target.files) if self.tokenizers else {}
+        if len(self.tokenizers) > 1:
+            files |= {SOURCE_SIDE + name: content for name, content in self.source.files.items()}
         return files
 
     def with_symbols(self, symbols: Sequence[str]) -> Self:
         return replace(self, tokenizers=tuple(each.with_symbols(symbols) for each in self.tokenizers))
 
-    def split_prefix(self, line: str) -> tuple[str, str]:
-        """The prefix that a line begins with, and the rest. A prefix that all sources had goes without saying."""
-        for prefix in sorted(filter(None, self.prefixes), key=len, reverse=True):
-            if f"{line} ".startswith(f"{prefix} "):
-                return prefix, line.removeprefix(prefix).lstrip()
-        return self.prefixes[0] if len(self.prefixes) == 1 else "", line
-
     def __str__(self) -> str:
-        target, source = self.sizes
-        counts = {"pieces": target, "for sources": source, "labels": len(self.labels)}
+        counts = {"tokens": self.size, "for sources": self.source_size, "labels": len(self.labels)}
         return ", and ".join(f"{count:,} {what}" for what, count in counts.items() if count)
 
 
-def prefixed(prefix: str, text: str) -> str:
-    return f"{prefix} {text}" if prefix and text else text
-
-
 def _load_tokenizer(folder: Path, side: str) -> Tokenizer:
-    tokenizer, pieces = Tokenizer.load(folder / (side + TOKENIZER)), folder / (side + PIECES)
-    with reading(pieces, ValueError, TypeError):
-        return ListedTokenizer(tokenizer.proto, json.loads(pieces.read_bytes())) if pieces.exists() else tokenizer
+    tokenizer = SubwordTokenizer.load(folder / (side + MODEL_FILE))
+    token_list = folder / (side + TOKEN_LIST_FILE)
+    if not token_list.exists():
+        return tokenizer
+    with reading(token_list, ValueError, TypeError):
+        return PretrainedTokenizer(tokenizer.proto, json.loads(token_list.read_bytes()))

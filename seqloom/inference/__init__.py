@@ -1,1 +1,1 @@
-"""Using a trained model: text in, text and scores out. It imports no training library."""
+"""Using a trained model: inputs in, predictions and scores out. It imports no training library."""

@@ -10,24 +10,27 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from seqloom.batch import UNK
 from seqloom.config import ModelConfig, check
 from seqloom.config.schema import flatten
-from seqloom.data.pairs import Lengths
-from seqloom.data.tokenizer import ListedTokenizer, Tokenizer
+from seqloom.data.pairs import LengthStats
+from seqloom.data.tokenizers.pretrained import PretrainedTokenizer
+from seqloom.data.tokenizers.subword import SPECIAL_IDS, SubwordTokenizer
 from seqloom.data.vocabulary import Vocabulary
-from seqloom.errors import SeqloomError, service_error
-from seqloom.files import reading
-from seqloom.inference.folder import CONFIG, load_weights, with_weights
-from seqloom.inference.translator import Translator
-from seqloom.interop.families import FAMILIES, MARIAN, PEGASUS, T5, Family, settings_of, weight_name
+from seqloom.inference.model_folder import CONFIG, load_weights, with_weights
+from seqloom.interop.families import FAMILIES, MARIAN, PEGASUS, T5, Family
 from seqloom.model.positions import sinusoids
+from seqloom.model.transformer import Transformer
+from seqloom.tasks import TrainedModel
+from seqloom.tasks.translation import TranslationModel, TranslationTask
+from seqloom.utils.errors import SeqloomError, service_error
+from seqloom.utils.files import reading
 
-FILLER = "<filler>"  # our PAD, where the model's own pad token is its start
+_OWN_PAD = "<filler>"  # our PAD, where the model's own pad token is its start
 
 _TOKENIZER_FILES = ["*.spm", "spiece.model", "*vocab.json", "tokenizer_config.json", "added_tokens.json"]
 _WEIGHT_FILES = "model.safetensors", "model-*.safetensors", "pytorch_model.bin", "pytorch_model-*.bin"
-_LONGEST, _TARGET_SLACK = 512, 20  # tokens: what T5 and OPUS-MT were trained on, and a guess
+_LONGEST = 512  # tokens, as T5 and OPUS-MT were trained on
+_TARGET_SLACK = 20  # tokens, by a guess
 _BF16_ROUNDING = 2**-8
 # A key's bias cancels in the softmax, and transformers ignores this leftover of the first T5 files too.
 _WITHOUT_EFFECT = re.compile(r"k_proj\.bias|EncDecAttention\.relative_attention_bias")
@@ -38,7 +41,7 @@ def is_pretrained(folder: Path) -> bool:
 
 
 def download(name: str) -> Path:
-    """Into Hugging Face's own cache, which `HF_HUB_OFFLINE=1` is served from."""
+    """Downloads a model into Hugging Face's own cache, which `HF_HUB_OFFLINE=1` is served from."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
@@ -62,7 +65,7 @@ def download(name: str) -> Path:
     return folder
 
 
-def load_pretrained(folder: Path, name: str) -> Translator:
+def load_pretrained(folder: Path, name: str) -> TranslationModel:
     settings = flatten(_json(folder / CONFIG))
     family = _family(name, settings)
     settings = {"num_decoder_layers": settings.get("num_layers"), **family.defaults} | {
@@ -71,25 +74,26 @@ def load_pretrained(folder: Path, name: str) -> Translator:
     state = _read_weights(folder)
     with reading(folder, KeyError):
         tables, tied = _take_tables(family, settings, state)
-        vocabulary, orders = _vocabulary(folder, family, settings, tables)
-        start_is_pad = vocabulary.target.listed[0] == FILLER
+        vocabulary, (source_rows, target_rows) = _vocabulary(folder, family, settings, tables)
+        start_is_pad = vocabulary.target.token_list[0] == _OWN_PAD
         tables["output_bias"] = state.pop("final_logits_bias", torch.zeros(1, len(tables["output"])))[0]
         config = _config(name, family, settings, tie_embeddings=tied, predict_pad=not start_is_pad)
         for role, table in tables.items():
-            state[role] = table[orders[role != "source"]]
+            state[role] = table[source_rows if role == "source" else target_rows]
         longest = min(_LONGEST, settings.get("max_position_embeddings", _LONGEST))
 
-        def build() -> Any:
-            return Translator.build(config, vocabulary, longest)
+        task = TranslationTask(config)
+
+        def build() -> Transformer:
+            return task.build_model(vocabulary, longest)
 
         with torch.device("meta"):
             names = list(build().state_dict())
         weights = {ours: _take(family, config, ours, state) for ours in names}
     _check_leftovers(name, config, {key: value for key, value in state.items() if key not in tables})
     with reading(folder, RuntimeError):
-        return Translator(
-            with_weights(build, weights).eval(), vocabulary, Lengths(longest, _TARGET_SLACK), any_prefix=True
-        )
+        model = with_weights(build, weights)
+    return TrainedModel(task, model.eval(), vocabulary, LengthStats(longest, _TARGET_SLACK))
 
 
 def _family(name: str, settings: dict[str, Any]) -> Family:
@@ -99,15 +103,16 @@ def _family(name: str, settings: dict[str, Any]) -> Family:
 
 
 def _config(name: str, family: Family, settings: dict[str, Any], **found: object) -> ModelConfig:
-    """Whatever would not be written back as it was read is something that our model cannot do."""
-    theirs, key = settings[family.activation_keys[0]], family.activation_keys[0]
+    """Our config for its settings. One that would not be written back as it was read is refused."""
+    key = family.activation_keys[0]
+    theirs = settings[key]
     activation = next((ours for ours, names in family.activations.items() if theirs in names), None)
     if activation is None:
         raise SeqloomError(f"{name}: {key}={theirs} cannot be loaded exactly")
     options = {option: values[0] for option, values in family.takes.items()}
     options |= {option: settings[key] for key, option in family.keys.items()} | {"activation": activation}
     config = check(ModelConfig, options | found)
-    for key, value in settings_of(family, config).items():
+    for key, value in family.layer_settings(config).items():
         if settings.get(key) != (theirs if key in family.activation_keys else value):
             raise SeqloomError(
                 f"{name}: {key}={settings.get(key)} cannot be loaded exactly; it would have to be {value}"
@@ -154,14 +159,17 @@ def _take_tables(
         output = output and inputs and scaled
         tables["output"] = tables["output"] * (settings["d_model"] ** -0.5 if scaled and not output else 1)
     separate = len(tables["source"]) != len(tables["target"]) or not settings.get("share_encoder_decoder_embeddings", 1)
-    return tables, (bool(output) or ("inputs" if inputs else False)) if inputs or separate else False
+    if output and (inputs or separate):
+        return tables, True
+    return tables, "inputs" if inputs else False
 
 
 def _take(family: Family, config: ModelConfig, ours: str, state: dict[str, Tensor]) -> Tensor:
+    """One of our weights, taken out of its `state`."""
     if ours.startswith("embeddings."):
         ours = ours.split(".")[1].replace("shared", "target")
     factor, shift = family.conversion(ours, config)
-    return ((state[ours] if ours in state else state.pop(weight_name(family, ours, config))) - shift) / factor
+    return ((state[ours] if ours in state else state.pop(family.weight_name(ours, config))) - shift) / factor
 
 
 def _check_leftovers(name: str, config: ModelConfig, state: dict[str, Tensor]) -> None:
@@ -177,46 +185,60 @@ def _check_leftovers(name: str, config: ModelConfig, state: dict[str, Tensor]) -
 def _vocabulary(
     folder: Path, family: Family, settings: dict[str, Any], tables: dict[str, Tensor]
 ) -> tuple[Vocabulary, list[list[int]]]:
-    """Also, for the source and the target, their row for each of our ids."""
+    """Its vocabulary with our special ids first. Also, for the source and the target, its row for each of our ids."""
     options = _json(folder / "tokenizer_config.json")
     added = {token["content"]: int(index) for index, token in options.get("added_tokens_decoder", {}).items()}
     added |= _json(folder / "added_tokens.json")
     if family is T5 and not (folder / "source.spm").exists():
-        protos = [_sentencepiece(folder / "spiece.model")]
-        pieces = protos[0].pieces(range(len(protos[0])))
-        pieces += [f"<extra_id_{number}>" for number in reversed(range(options.get("extra_ids", 100)))]
-        known = [{piece: index for index, piece in enumerate(pieces)}] * 2
+        splitter = _sentencepiece(folder / "spiece.model")
+        tokens = splitter.tokens_of(range(len(splitter)))
+        tokens += [f"<extra_id_{number}>" for number in reversed(range(options.get("extra_ids", 100)))]
+        splitters = [splitter, splitter]
+        ids_by_side = [{token: index for index, token in enumerate(tokens)}] * 2
     else:
-        protos = [_sentencepiece(folder / f"{side}.spm") for side in ("source", "target")]
-        names = "vocab.json", "target_vocab.json" if options.get("separate_vocabs") else "vocab.json"
-        known = [_json(folder / name, needed=True) for name in names]
-    special = [settings[f"{role}_token_id"] for role in ("pad", "decoder_start", "eos")]
-    orders, lists = [], []
-    for ids, rows in zip(known, (len(tables["source"]), len(tables["target"])), strict=True):
-        first = [*special, ids["<unk>"]]
-        if len(set(first[1:])) < UNK or not all(isinstance(each, int) and 0 <= each < rows for each in first):
+        splitters = [_sentencepiece(folder / f"{side}.spm") for side in ("source", "target")]
+        target_file = "target_vocab.json" if options.get("separate_vocabs") else "vocab.json"
+        ids_by_side = [_json(folder / name, needed=True) for name in ("vocab.json", target_file)]
+
+    rows_by_side = []
+    token_lists = []
+    for ids, side in zip(ids_by_side, ("source", "target"), strict=True):
+        size = len(tables[side])
+        pad, start, eos = (settings[f"{role}_token_id"] for role in ("pad", "decoder_start", "eos"))
+        special = [pad, start, eos, ids["<unk>"]]  # in the order of SPECIAL_IDS
+        are_distinct = len(set(special[1:])) == len(special[1:])
+        if not are_distinct or not all(isinstance(each, int) and 0 <= each < size for each in special):
             raise SeqloomError(
-                f"{folder}: the pad, start, end and unknown tokens have ids {first}, which cannot be used"
+                f"{folder}: the pad, start, end and unknown tokens have ids {special}, which cannot be used"
             )
-        names_by_id = {index: piece for piece, index in (added | ids).items()}
-        orders.append(first + [row for row in range(rows) if row not in first])
-        lists.append([names_by_id.get(row, f"<unused_{row}>") for row in orders[-1]])
-        lists[-1][0] = FILLER if first[0] == first[1] else lists[-1][0]
-    symbols = [piece for piece in lists[0][UNK + 1 :] if piece in added or piece.startswith("<extra_id_")]
-    sides = dict.fromkeys(
-        (each.proto, tuple(listed)) for each, listed in zip([protos[0], protos[-1]], lists, strict=True)
-    )
-    tokenizers = tuple(ListedTokenizer(*side).with_symbols(symbols) for side in sides)
+        rows = special + [row for row in range(size) if row not in special]
+        tokens_by_id = {index: token for token, index in (added | ids).items()}
+        token_list = [tokens_by_id.get(row, f"<unused_{row}>") for row in rows]
+        if pad == start:
+            token_list[SPECIAL_IDS.pad] = _OWN_PAD
+        rows_by_side.append(rows)
+        token_lists.append(tuple(token_list))
+
+    ordinary_tokens = token_lists[0][len(SPECIAL_IDS) :]
+    symbols = [token for token in ordinary_tokens if token in added or token.startswith("<extra_id_")]
+    distinct_sides = dict.fromkeys(zip((each.proto for each in splitters), token_lists, strict=True))
+    tokenizers = tuple(PretrainedTokenizer(*side).with_symbols(symbols) for side in distinct_sides)
+    return Vocabulary(tokenizers, _prefixes(settings, token_lists[0]), accepts_any_prefix=True), rows_by_side
+
+
+def _prefixes(settings: dict[str, Any], source_tokens: tuple[str, ...]) -> tuple[str, ...]:
+    """The prefixes that its files show: an export's own, T5's tasks, or Marian's language codes."""
+    if settings.get("source_prefixes"):
+        return tuple(settings["source_prefixes"])
     tasks = [value.strip() for key, value in settings.items() if re.fullmatch(r"task_specific_params\..*\.prefix", key)]
-    codes = [piece for piece in lists[0] if re.fullmatch(">>.*<<", piece)]
-    prefixes = settings.get("source_prefixes") or (tasks + codes if len(tasks + codes) > 1 else [""])
-    return Vocabulary(tokenizers, tuple(prefixes)), orders
+    codes = [token for token in source_tokens if re.fullmatch(">>.*<<", token)]
+    return (*tasks, *codes) if len(tasks) + len(codes) > 1 else ("",)
 
 
-def _sentencepiece(path: Path) -> Tokenizer:
+def _sentencepiece(path: Path) -> SubwordTokenizer:
     if not path.is_file():
         raise SeqloomError(f"{path} is missing: seqloom needs the model's SentencePiece file, not only tokenizer.json")
-    return Tokenizer.load(path)
+    return SubwordTokenizer.load(path)
 
 
 def _json(path: Path, needed: bool = False) -> dict[str, Any]:

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from seqloom.batch import BOS, EOS, UNK
-from seqloom.data.vocabulary import PIECES, SOURCE, TOKENIZER
-from seqloom.inference.translator import Translator
-from seqloom.model.layers import MultiHeadAttention
+from seqloom.data.tokenizers.pretrained import TOKEN_LIST_FILE
+from seqloom.data.tokenizers.subword import MODEL_FILE
+from seqloom.data.vocabulary import SOURCE_SIDE
+from seqloom.interop.positions import max_positions
+from seqloom.model.attention import MultiHeadAttention
 from seqloom.model.network import Stack
 from seqloom.model.positions import sinusoids
+from seqloom.tasks.translation import TranslationModel
 
 LIBRARY = "ctranslate2"
 WEIGHT_FILES = ("model.bin",)
@@ -20,21 +22,21 @@ FILES = (
     *WEIGHT_FILES,
     "config.json",
     *(f"{side}_vocabulary.json" for side in ("shared", "source", "target")),
-    TOKENIZER,
-    SOURCE + TOKENIZER,
+    MODEL_FILE,
+    SOURCE_SIDE + MODEL_FILE,
 )
-CUT = "source.encode(lines, out_type=str)"
-CUT_AFTER_CODE = (
+TOKENIZE = "source.encode(lines, out_type=str)"
+TOKENIZE_AFTER_CODE = (
     "[[code, *source.encode(text, out_type=str)] for code, text in (line.split(None, 1) for line in lines)]"
 )
 USAGE = f"""\
 import ctranslate2
 from sentencepiece import SentencePieceProcessor
 
-source = SentencePieceProcessor(f"{{folder}}/{SOURCE}{TOKENIZER}")
-target = SentencePieceProcessor(f"{{folder}}/{TOKENIZER}")
-pieces = {CUT}
-results = ctranslate2.Translator(folder).translate_batch(pieces, beam_size=5)
+source = SentencePieceProcessor(f"{{folder}}/{SOURCE_SIDE}{MODEL_FILE}")
+target = SentencePieceProcessor(f"{{folder}}/{MODEL_FILE}")
+tokens = {TOKENIZE}
+results = ctranslate2.Translator(folder).translate_batch(tokens, beam_size=5)
 translations = [target.decode(result.hypotheses[0]).replace("▁", " ") for result in results]"""
 
 _LARGEST_INT8_WEIGHT = 64  # 2 * 64 * 255 fits in 16 bits
@@ -54,11 +56,14 @@ _SANDWICH = {
 }
 
 
-def write(translator: Translator, folder: Path, precision: str) -> None:
+def write(trained: TranslationModel, folder: Path, precision: str) -> None:
     from ctranslate2 import specs
 
-    model, vocabulary, config = translator.model, translator.vocabulary, translator.model.config
-    first, sandwich = model.first_class, config.norm == "sandwich"
+    model = trained.model
+    vocabulary = trained.vocabulary
+    config = model.config
+    first = model.first_class
+    sandwich = config.norm == "sandwich"
     options = {
         "num_heads": config.heads,
         "head_dim": config.head_dim,
@@ -84,14 +89,18 @@ def write(translator: Translator, folder: Path, precision: str) -> None:
         table.weight = _array(model.embedding(role).weight[first:])
     if model.output_bias is not None:
         decoder.projection.bias = _array(model.output_bias[first:])
-    _fill_stack(encoder, model.encoder, translator.most_positions)
-    _fill_stack(decoder, model.decoder, translator.most_positions)
+    _fill_stack(encoder, model.encoder, max_positions(trained.model))
+    _fill_stack(decoder, model.decoder, max_positions(trained.model))
 
-    spec.register_source_vocabulary(vocabulary.source.pieces(range(first, len(vocabulary.source))))
-    spec.register_target_vocabulary(vocabulary.target.pieces(range(first, len(vocabulary.target))))
-    start, spec.config.eos_token, spec.config.unk_token = vocabulary.target.pieces([BOS, EOS, UNK])
-    spec.config.bos_token = spec.config.decoder_start_token = start
-    spec.config.add_source_eos, spec.config.layer_norm_epsilon = True, 1e-6 if config.norm_type == "rms" else 1e-5
+    spec.register_source_vocabulary(vocabulary.source.tokens_of(range(first, len(vocabulary.source))))
+    spec.register_target_vocabulary(vocabulary.target.tokens_of(range(first, len(vocabulary.target))))
+    _, bos, eos, unk = vocabulary.target.tokens_of(vocabulary.target.special)
+    spec.config.bos_token = bos
+    spec.config.decoder_start_token = bos
+    spec.config.eos_token = eos
+    spec.config.unk_token = unk
+    spec.config.add_source_eos = True
+    spec.config.layer_norm_epsilon = 1e-6 if config.norm_type == "rms" else 1e-5
     spec.validate()
     if precision == "int8":
         _quantize(spec)
@@ -99,21 +108,21 @@ def write(translator: Translator, folder: Path, precision: str) -> None:
         spec.optimize(precision)
     spec.save(str(folder))
     for name, content in vocabulary.files.items():
-        if not name.endswith(PIECES):
+        if not name.endswith(TOKEN_LIST_FILE):
             (folder / name).write_bytes(content)
 
 
 def log_probs(folder: Path, sources: list[list[str]], targets: list[list[str]]) -> list[list[float]]:
-    """Of each piece of the targets, by the exported model. Both sides end with EOS, which callers leave out."""
+    """The exported model's log-probability of each target token. Both sides end with EOS, which it adds by itself."""
     import ctranslate2
 
     ctranslate2.set_log_level(40)
-    plain = ([pieces[:-1] for pieces in side] for side in (sources, targets))
+    plain = ([tokens[:-1] for tokens in side] for side in (sources, targets))
     return [each.log_probs for each in ctranslate2.Translator(str(folder)).score_batch(*plain)]
 
 
 def _quantize(spec: Any) -> None:
-    """Its own weights go up to 127. A CPU without VNNI adds their products in pairs, in 16 bits, which overflow."""
+    """Quantizes to a smaller range than its own 127. Without VNNI, a CPU adds pairs of products in 16 bits."""
     exact = {name: value.numpy().copy() for name, value in spec.variables().items()}
     spec.optimize("int8")
     stored = spec.variables()
@@ -125,7 +134,9 @@ def _quantize(spec: Any) -> None:
 
 
 def _fill_stack(spec: Any, stack: Stack, positions: int) -> None:
-    config, learned, relative = stack.config, stack.positions.table, stack.positions.relative
+    config = stack.config
+    learned = stack.positions.table
+    relative = stack.positions.relative
     spec.scale_embeddings = config.scale_embeddings
     if learned or config.positions == "sinusoidal":  # its own sinusoid is another
         table = learned.weight if learned else sinusoids(torch.arange(positions), config.d_model)
@@ -157,7 +168,7 @@ def _fill_stack(spec: Any, stack: Stack, positions: int) -> None:
 
 
 def _fill_attention(spec: Any, ours: MultiHeadAttention) -> None:
-    """It fuses the projections that have the same input."""
+    """CTranslate2 fuses the projections that have the same input."""
     groups = [[ours.query, ours.key, ours.value]] if len(spec.linear) == 2 else [[ours.query], [ours.key, ours.value]]
     for linear, parts in zip(spec.linear, [*groups, [ours.output]], strict=True):
         _fill_linear(linear, *parts)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqloom.batch import BOS, EOS, PAD, UNK
-from seqloom.errors import SeqloomError
-from seqloom.inference.folder import CONFIG, WEIGHTS, save_tensors
-from seqloom.inference.translator import Translator
-from seqloom.interop.families import FAMILIES, MARIAN, PEGASUS, T5, T5GEMMA, Family, settings_of, weight_name
+from seqloom.inference.model_folder import CONFIG, WEIGHTS, save_tensors
+from seqloom.interop.families import FAMILIES, MARIAN, PEGASUS, T5, T5GEMMA, Family
+from seqloom.interop.positions import max_positions
 from seqloom.model.positions import sinusoids
+from seqloom.tasks.translation import TranslationModel, longest_target, writes_unknown
+from seqloom.utils.errors import SeqloomError
 
 LIBRARY = "transformers"
 WEIGHT_FILES = "*.safetensors", "pytorch_model*.bin"
@@ -26,9 +26,10 @@ outputs = model.generate(**tokenizer(lines, padding=True, return_tensors="pt"))
 translations = tokenizer.batch_decode(outputs, skip_special_tokens=True)"""
 
 
-def family_for(translator: Translator) -> Family:
+def family_for(trained: TranslationModel) -> Family:
     """The stock class that holds this model. If none does, the nearest one's objections are given."""
-    config, objections = translator.model.config, {}
+    config = trained.model.config
+    objections = {}
     ours = dict(config) | {"d_head": None if config.heads * config.head_dim == config.d_model else config.d_head}
     for family in FAMILIES.values():
         takes = {**family.takes, "activation": tuple(family.activations)}
@@ -37,7 +38,7 @@ def family_for(translator: Translator) -> Family:
             for key, values in takes.items()
             if ours[key] not in values
         ]
-        if not translator.vocabulary.joint and len(family.size_keys) == 1:
+        if not trained.vocabulary.is_joint and len(family.size_keys) == 1:
             found.append("data.vocabulary=separate (it has one for both sides)")
         if not found:
             return family
@@ -49,22 +50,29 @@ def family_for(translator: Translator) -> Family:
     )
 
 
-def write(translator: Translator, folder: Path, precision: str) -> None:
+def write(trained: TranslationModel, folder: Path, precision: str) -> None:
     if precision != "float32":
         raise SeqloomError(f"--quantization {precision} is for ctranslate2; transformers takes a dtype when it loads")
-    family, first = family_for(translator), translator.model.first_class
-    save_tensors(_weights(family, translator), folder / WEIGHTS)
-    special = {"pad_token_id": PAD, "decoder_start_token_id": BOS - first, "eos_token_id": EOS - first}
-    special["bos_token_id"] = special["decoder_start_token_id"]
-    _write_json(folder / CONFIG, _nested(_settings(family, translator, special)))
-    forbidden = {PAD, BOS - first, *[UNK - first] * (not translator.writes_unknown)}
-    search = {"num_beams": 5, "max_length": translator.longest_target + 1, "suppress_tokens": sorted(forbidden)}
-    _write_json(folder / "generation_config.json", special | search | {"begin_suppress_tokens": [EOS - first]})
-    _write_tokenizer(translator, folder)
+    family = family_for(trained)
+    save_tensors(_weights(family, trained), folder / WEIGHTS)
+
+    # The export has no rows below `first_class`, so its ids are lower. Its start token is then its PAD too.
+    pad, bos, eos, unk = (max(0, each - trained.model.first_class) for each in trained.vocabulary.target.special)
+    special = {"pad_token_id": pad, "decoder_start_token_id": bos, "eos_token_id": eos, "bos_token_id": bos}
+    _write_json(folder / CONFIG, _nested(_settings(family, trained, special)))
+    suppressed = {pad, bos} if writes_unknown(trained) else {pad, bos, unk}
+    search = {
+        "num_beams": 5,
+        "max_length": longest_target(trained) + 1,
+        "suppress_tokens": sorted(suppressed),
+        "begin_suppress_tokens": [eos],
+    }
+    _write_json(folder / "generation_config.json", special | search)
+    _write_tokenizer(trained, folder)
 
 
-def cut(folder: Path, lines: list[str]) -> list[list[int]]:
-    """By the exported tokenizer."""
+def tokenize(folder: Path, lines: list[str]) -> list[list[int]]:
+    """The ids that the exported tokenizer gives."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")  # which encoding does not use
         return _quiet_library().AutoTokenizer.from_pretrained(folder)(lines)["input_ids"]
@@ -72,11 +80,13 @@ def cut(folder: Path, lines: list[str]) -> list[list[int]]:
 
 @torch.no_grad()
 def log_probs(folder: Path, sources: list[list[str]], targets: list[list[str]]) -> list[list[float]]:
-    """Of each piece of the targets, by the exported model. Both sides end with EOS."""
-    model, found = _quiet_library().AutoModelForSeq2SeqLM.from_pretrained(folder).eval(), []
+    """The exported model's log-probability of each target token. Both sides end with EOS."""
+    model = _quiet_library().AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
+    found = []
     tables = [json.loads(path.read_bytes()) for path in sorted(folder.glob("*vocab.json"))]  # the target's first
     for source, target in zip(sources, targets, strict=True):
-        ids, labels = [tables[-1][piece] for piece in source], [tables[0][piece] for piece in target]
+        ids = [tables[-1][token] for token in source]
+        labels = [tables[0][token] for token in target]
         inputs = torch.tensor([[model.generation_config.decoder_start_token_id, *labels[:-1]]])
         logits = model(input_ids=torch.tensor([ids]), decoder_input_ids=inputs).logits[0]
         found.append(logits.log_softmax(-1)[range(len(labels)), labels].tolist())
@@ -91,8 +101,9 @@ def _quiet_library() -> Any:
     return transformers
 
 
-def _weights(family: Family, translator: Translator) -> dict[str, Tensor]:
-    model, config = translator.model, translator.model.config
+def _weights(family: Family, trained: TranslationModel) -> dict[str, Tensor]:
+    model = trained.model
+    config = model.config
 
     def converted(name: str, value: Tensor) -> Tensor:
         factor, shift = family.conversion(name, config)
@@ -104,14 +115,14 @@ def _weights(family: Family, translator: Translator) -> dict[str, Tensor]:
         ours = {f"{name}.bias": torch.zeros(module.out_features) for name, module in linear.items()} | ours
         ours["output_bias"] = ours.get("output_bias", torch.zeros(model.vocab_size))[None, model.first_class :]
     if family is PEGASUS and config.positions == "sinusoidal":
-        table = sinusoids(torch.arange(translator.most_positions), config.d_model)
+        table = sinusoids(torch.arange(max_positions(trained.model)), config.d_model)
         ours |= {f"{stack}.positions.table.weight": table for stack in ("encoder", "decoder")}
-    weights = {weight_name(family, name, config): converted(name, value) for name, value in ours.items()}
+    weights = {family.weight_name(name, config): converted(name, value) for name, value in ours.items()}
 
     names = dict(family.tables)
     if config.tie_embeddings is True:
         del names["output"]
-    if family.shared and translator.vocabulary.joint:
+    if family.shared and trained.vocabulary.is_joint:
         keeps_one = config.tie_embeddings is True or family is T5
         names = {role: name for role, name in names.items() if role == "output" or not keeps_one}
         weights[family.shared] = converted("target", model.embedding("target").weight)
@@ -120,35 +131,41 @@ def _weights(family: Family, translator: Translator) -> dict[str, Tensor]:
     return {name: value[model.first_class :] if name in tables else value for name, value in weights.items()}
 
 
-def _settings(family: Family, translator: Translator, special: dict[str, int]) -> dict[str, Any]:
-    model, vocabulary, config = translator.model, translator.vocabulary, translator.model.config
+def _settings(family: Family, trained: TranslationModel, special: dict[str, int]) -> dict[str, Any]:
+    model = trained.model
+    vocabulary = trained.vocabulary
+    config = model.config
     settings = {"model_type": family.model_type, "architectures": [family.architecture], "is_encoder_decoder": True}
     settings |= {key: len(getattr(vocabulary, side)) - model.first_class for key, side in family.size_keys.items()}
     settings |= {"tie_word_embeddings": config.tie_embeddings is True, "source_prefixes": vocabulary.prefixes}
     if family is T5GEMMA:
-        each = {**special, "max_position_embeddings": translator.most_positions}
+        each = {**special, "max_position_embeddings": max_positions(trained.model)}
         settings |= {f"{stack}.{key}": value for stack in ("encoder", "decoder") for key, value in each.items()}
     elif family is not T5:
-        settings |= {"max_position_embeddings": translator.most_positions, "forced_eos_token_id": None}
+        settings |= {"max_position_embeddings": max_positions(trained.model), "forced_eos_token_id": None}
     if family is MARIAN:
-        settings["share_encoder_decoder_embeddings"] = vocabulary.joint
-    return settings | special | settings_of(family, config)
+        settings["share_encoder_decoder_embeddings"] = vocabulary.is_joint
+    return settings | special | family.layer_settings(config)
 
 
-def _write_tokenizer(translator: Translator, folder: Path) -> None:
-    """Marian's is the stock tokenizer that runs SentencePiece itself, and so cuts exactly as training did."""
-    vocabulary, first = translator.vocabulary, translator.model.first_class
+def _write_tokenizer(trained: TranslationModel, folder: Path) -> None:
+    """Writes Marian's tokenizer, the stock one that runs SentencePiece itself, and so splits as training did."""
+    vocabulary = trained.vocabulary
+    first = trained.model.first_class
+    special = vocabulary.target.special
     for side, name in (("source", "vocab.json"), ("target", "target_vocab.json")):
         tokenizer = getattr(vocabulary, side)
         (folder / f"{side}.spm").write_bytes(tokenizer.proto)
-        if side == "source" or not vocabulary.joint:
-            pieces = tokenizer.pieces(range(first, len(tokenizer)))
-            _write_json(folder / name, {piece: index for index, piece in enumerate(pieces)})
-    pad, start, end, unknown = vocabulary.target.pieces([first, BOS, EOS, UNK])
+        if side == "source" or not vocabulary.is_joint:
+            tokens = tokenizer.tokens_of(range(first, len(tokenizer)))
+            _write_json(folder / name, {token: index for index, token in enumerate(tokens)})
+    pad, start, end, unknown = vocabulary.target.tokens_of(
+        [max(special.pad, first), special.bos, special.eos, special.unk]
+    )
     options: dict[str, Any] = {"pad_token": pad, "bos_token": start, "eos_token": end, "unk_token": unknown}
-    options |= {"tokenizer_class": "MarianTokenizer", "separate_vocabs": not vocabulary.joint}
+    options |= {"tokenizer_class": "MarianTokenizer", "separate_vocabs": not vocabulary.is_joint}
     options |= {"split_special_tokens": True, "clean_up_tokenization_spaces": False}
-    _write_json(folder / "tokenizer_config.json", options | {"model_max_length": translator.most_positions})
+    _write_json(folder / "tokenizer_config.json", options | {"model_max_length": max_positions(trained.model)})
 
 
 def _nested(flat: dict[str, Any]) -> dict[str, Any]:

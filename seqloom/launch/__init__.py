@@ -1,1 +1,1 @@
-"""The command line."""
+"""How work is started: the command line, and SLURM jobs."""

@@ -1,1 +1,1 @@
-"""The encoder-decoder on packed tokens, its loss and its search. It knows nothing of ranks or files."""
+"""The Transformer on packed tokens. Start reading at `transformer.py`. It knows nothing of ranks or files."""

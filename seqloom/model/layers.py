@@ -1,14 +1,12 @@
-"""The Transformer's blocks. Activations are flat: [tokens, d_model], with all sentences end to end."""
-
-from typing import NamedTuple
+"""The encoder layer and the decoder layer. Activations are [tokens, d_model], with all sentences end to end."""
 
 from torch import Tensor, nn
 
 from seqloom.config import ModelConfig
-from seqloom.model.attention import Attend
-from seqloom.model.dropout import Dropout
-from seqloom.model.linear import Linear, project
-from seqloom.model.norms import NoNorm, make_norm
+from seqloom.model.attention import Attend, KeyValue, MultiHeadAttention
+from seqloom.model.kernels.dropout import Dropout, feed_forward_hidden
+from seqloom.model.kernels.linear import Linear
+from seqloom.model.kernels.norm import NoNorm, make_norm
 from seqloom.model.positions import Rotation
 
 # The function inside each `model.activation`.
@@ -22,44 +20,9 @@ _ACTIVATIONS = {
 }
 
 
-class KeyValue(NamedTuple):
-    key: Tensor
-    value: Tensor
-
-
-class MultiHeadAttention(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.head_shape, width = (config.heads, config.head_dim), config.heads * config.head_dim
-        self.query = Linear(config.d_model, width, config.bias)
-        # Softmax would cancel a key's bias, and Adam would turn its gradient's rounding noise into steps.
-        self.key = Linear(config.d_model, width, bias=False)
-        self.value = Linear(config.d_model, width, config.bias)
-        self.output = Linear(width, config.d_model, config.bias)
-
-    @property
-    def qkv(self) -> list[Linear]:
-        return [self.query, self.key, self.value]
-
-    def split_heads(self, x: Tensor) -> Tensor:
-        """[tokens, heads * head_dim] -> [tokens, heads, head_dim]."""
-        return x.unflatten(-1, self.head_shape)
-
-    def forward(
-        self, x: Tensor, attend: Attend, rotate: Rotation | None = None, memory: KeyValue | None = None
-    ) -> Tensor:
-        """[tokens, d_model] -> the same. Cross-attention to `memory`, or without one self-attention."""
-        if memory is None:
-            query, key, value = (self.split_heads(each) for each in project(x, self.qkv))
-        else:
-            query = self.split_heads(self.query(x))
-            key, value = memory
-        if rotate:
-            query, key = rotate(query), rotate(key)
-        return self.output(attend(query, key, value).flatten(1))
-
-
 class FeedForward(nn.Module):
+    """down(dropout(activation(up(x)))). If it is gated, down(dropout(activation(gate(x)) * up(x)))."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.activation = _ACTIVATIONS[config.activation]
@@ -69,17 +32,18 @@ class FeedForward(nn.Module):
         self.down = Linear(config.d_ff, config.d_model, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        """[tokens, d_model] -> [tokens, d_ff] -> [tokens, d_model]."""
-        if self.gate is not None:
-            gate, up = project(x, [self.gate, self.up])
-            return self.down(self.dropout.after_activation(self.activation, gate, up))
-        if self.activation == "relu" and not self.dropout.full_rate:
-            return self.down(self.up(x, relu=True))
-        return self.down(self.dropout.after_activation(self.activation, self.up(x)))
+        """[tokens, d_model] -> [tokens, d_model]."""
+        hidden = feed_forward_hidden(x, self.up, self.gate, self.activation, self.dropout)  # [tokens, d_ff]
+        return self.down(hidden)
 
 
 class Residual(nn.Module):
-    """The skip connection around a sublayer, with its dropout and norms."""
+    """The residual connection around a sublayer, with its dropout and norms.
+
+    pre-norm:  x + dropout(sublayer(norm(x)))
+    post-norm: norm(x + dropout(sublayer(x)))
+    sandwich:  x + dropout(norm(sublayer(norm(x))))
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -89,37 +53,46 @@ class Residual(nn.Module):
         self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, sublayer: nn.Module, *arguments: object) -> Tensor:
-        """[tokens, d_model] -> the same."""
-        x, sublayer_input = self.input_norm(x, with_skip=True)
+        """[tokens, d_model] -> [tokens, d_model]."""
+        residual, sublayer_input = self.input_norm(x, with_residual=True)
         output = sublayer(sublayer_input, *arguments)
-        return self.sum_norm(self.dropout(self.output_norm(output), onto=x))
+        output = self.output_norm(output)
+        x = self.dropout(output, residual=residual)
+        return self.sum_norm(x)
 
 
 class EncoderLayer(nn.Module):
-    """Under a causal mask, it is also the layer of a decoder that has no source."""
+    """Self-attention, then feed-forward. Under a causal mask, it is also a decoder-only model's layer."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.self_attention, self.self_residual = MultiHeadAttention(config), Residual(config)
-        self.feed_forward, self.feed_residual = FeedForward(config), Residual(config)
+        self.self_attention = MultiHeadAttention(config)
+        self.self_residual = Residual(config)
+        self.feed_forward = FeedForward(config)
+        self.feed_residual = Residual(config)
 
     def forward(self, x: Tensor, attend: Attend, rotate: Rotation | None) -> Tensor:
-        """[source tokens, d_model] -> the same."""
+        """[source tokens, d_model] -> [source tokens, d_model]."""
         x = self.self_residual(x, self.self_attention, attend, rotate)
         return self.feed_residual(x, self.feed_forward)
 
 
 class DecoderLayer(nn.Module):
+    """Causal self-attention, cross-attention to the source, then feed-forward."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.self_attention, self.self_residual = MultiHeadAttention(config), Residual(config)
-        self.cross_attention, self.cross_residual = MultiHeadAttention(config), Residual(config)
-        self.feed_forward, self.feed_residual = FeedForward(config), Residual(config)
+        self.self_attention = MultiHeadAttention(config)
+        self.self_residual = Residual(config)
+        self.cross_attention = MultiHeadAttention(config)
+        self.cross_residual = Residual(config)
+        self.feed_forward = FeedForward(config)
+        self.feed_residual = Residual(config)
 
     def forward(
         self, x: Tensor, attend_past: Attend, rotate: Rotation | None, attend_source: Attend, memory: KeyValue
     ) -> Tensor:
-        """[target tokens, d_model] -> the same. `memory` has the source's keys and values for this layer."""
+        """[target tokens, d_model] -> [target tokens, d_model]. `memory` has the source's keys and values."""
         x = self.self_residual(x, self.self_attention, attend_past, rotate)
         x = self.cross_residual(x, self.cross_attention, attend_source, None, memory)
         return self.feed_residual(x, self.feed_forward)

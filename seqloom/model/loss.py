@@ -1,171 +1,35 @@
-"""The output projection and label-smoothed cross-entropy in one, a chunk of tokens at a time."""
+"""The output projection and label-smoothed cross-entropy, in one function."""
 
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from seqloom.batch import PAD
-from seqloom.device import backend_of
-from seqloom.model.linear import linear
-
-_MIN_ROWS = 1024  # each chunk also costs a pass over the weight's gradient
-_MAX_ROWS = 4096  # in fp16, a sum over more could overflow at any loss scale
-_ROWS_ADDED_AT_ONCE = 1024
-_ALIGNMENT = 16  # classes. With an odd number, cuBLAS leaves its fastest kernels unused
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+from seqloom.model.kernels.chunked_loss import LossOptions, chunked_cross_entropy
 
 
 class Loss(NamedTuple):
-    total: Tensor  # summed over the real tokens. It alone has a gradient
-    log_probs: Tensor  # [tokens], of each label; 0 on filler
-    hits: Tensor  # [tokens], 1 where no token is more likely than the label
+    total: Tensor  # summed over the tokens that the loss mask keeps. It alone has a gradient
+    log_probs: Tensor  # [tokens], of each label; 0 where masked
+    correct: Tensor  # [tokens], 1 where no token is more likely than the label
 
 
 def smoothed_cross_entropy(
     states: Tensor,
     weight: Tensor,
     labels: Tensor,
+    loss_mask: Tensor,
     smoothing: float,
     bias: Tensor | None = None,
-    first: int = 0,
+    first_class: int = 0,
+    *,
     triton: bool = False,
 ) -> Loss:
-    """states [tokens, d_model], weight [vocab, d_model], labels [tokens], bias [vocab].
+    """The loss of states [tokens, d_model], weight [vocab, d_model], labels [tokens] and loss_mask [tokens].
 
-    The total equals `F.cross_entropy(F.linear(states, weight, bias), labels, ignore_index=PAD, reduction="sum",
-    label_smoothing=smoothing)` over the classes from `first` on, and never holds more than a chunk of the logits.
+    Its total is that of the lines below, but it never holds more than a chunk of the logits.
+
+        logits = F.linear(states[loss_mask], weight, bias)[:, first_class:]
+        F.cross_entropy(logits, labels[loss_mask] - first_class, label_smoothing=smoothing, reduction="sum")
     """
-    with torch.autocast(states.device.type, enabled=False):
-        real = (labels != PAD).to(weight.dtype)
-        classes = (labels - first).clamp(min=0) if first else labels
-        learn = torch.is_grad_enabled()
-        return Loss(*_ChunkedLoss.apply(states, weight, bias, classes, real, smoothing, first, learn, triton and learn))
-
-
-def _chunk_rows(states: Tensor, vocab: int) -> int:
-    """Even chunks, because a short last one would cost a whole pass over the weight's gradient."""
-    rows = min(_MAX_ROWS, max(_MIN_ROWS, backend_of(states.device).logits_per_chunk / vocab))
-    chunks = max(1, round(len(states) / rows))
-    return math.ceil(len(states) / chunks / 64) * 64
-
-
-class _ChunkedLoss(torch.autograd.Function):
-    """Takes the gradients while each chunk is at hand, so that its logits are computed once."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        states: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        labels: Tensor,
-        real: Tensor,
-        smoothing: float,
-        first: int,
-        learn: bool,
-        triton: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        classes = len(weight) - first
-        cast_weight = weight[first:].to(states.dtype)
-        softmax_gradient = plain_softmax_gradient
-        if triton:
-            from seqloom.model.kernels.triton.softmax import softmax_gradient
-
-            if classes % _ALIGNMENT:
-                cast_weight = F.pad(cast_weight, (0, 0, 0, -classes % _ALIGNMENT))
-        cast_bias = None if bias is None else bias[first:].to(states.dtype)
-        learns_weight = learn and ctx.needs_input_grad[1]
-        loss, grad_state, grad_weight, grad_bias = _smoothing(
-            states, weight, bias, real, smoothing, first, learns_weight
-        )
-
-        # The chunks fill these in. Whatever needs no logits is done after them, for all tokens at once.
-        found = states.new_empty(3, len(states), dtype=weight.dtype if triton else states.dtype)
-        label_share = real * (1 - smoothing)  # in fp32, where it is not rounded
-        rows = _chunk_rows(states, len(cast_weight))
-        if learn:
-            chunk_logits = states.new_empty(min(rows, len(states)), len(cast_weight))
-            grad_states = torch.empty_like(states)
-            counted = real[:, None].to(states.dtype)
-            counted_states = states * counted
-        for start in range(0, len(states), rows):
-            chunk = slice(start, start + rows)
-            x = states[chunk]
-            logits = torch.mm(x, cast_weight.T, out=chunk_logits[: len(x)]) if learn else linear(x, cast_weight)
-            if cast_bias is not None:
-                logits[:, :classes].add_(cast_bias)
-            softmax_gradient(logits[:, :classes], labels[chunk], label_share[chunk], found[:, chunk])
-            if learn:
-                grad_logits = logits
-                torch.mm(grad_logits, cast_weight, out=grad_states[chunk])
-                if grad_weight is not None:
-                    _add_in_parts(grad_weight[first:], (grad_logits.T @ counted_states[chunk])[:classes])
-                if grad_bias is not None:
-                    grad_bias[first:].add_((counted[chunk].T @ grad_logits)[0, :classes])
-
-        top_logit, label_logit, top_probability = found.to(weight.dtype)
-        logsumexp = top_logit - top_probability.log()
-        loss += logsumexp.sub(label_logit, alpha=1 - smoothing) @ real
-        log_probs = (label_logit - logsumexp) * real
-        hits = (label_logit >= top_logit) * real
-        if learn:
-            ctx.save_for_backward(grad_states + grad_state, real, grad_weight, grad_bias)
-        ctx.mark_non_differentiable(log_probs, hits)
-        ctx.set_materialize_grads(False)
-        return loss, log_probs, hits
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        grad_states, real, *others = ctx.saved_tensors
-        grad_weight, grad_bias = (None if each is None else each.mul_(grad) for each in others)
-        return grad_states.mul_((real * grad)[:, None]), grad_weight, grad_bias, *[None] * 6
-
-
-def plain_softmax_gradient(logits: Tensor, labels: Tensor, label_share: Tensor, found: Tensor) -> None:
-    """Overwrites `logits` [rows, classes] with their softmax, less `label_share` [rows] at each row's label.
-
-    `found` [3, rows] gets each row's top logit, its label's logit and its top probability.
-    """
-    top_logit, label_logit, top_probability = found
-    label = torch.arange(len(logits), device=logits.device), labels  # `scatter_` would copy 16-bit logits
-    torch.amax(logits, -1, out=top_logit)
-    label_logit.copy_(logits[label])
-    probabilities = torch.softmax(logits, -1, out=logits)
-    # The top probability cannot underflow, unlike the label's. Floats above zero sort as their bits do.
-    bits = _BITS[logits.element_size()]
-    torch.amax(probabilities.view(bits), -1, out=top_probability.view(bits))
-    probabilities[label] = probabilities[label].sub_(label_share)
-
-
-def _smoothing(
-    states: Tensor, weight: Tensor, bias: Tensor | None, real: Tensor, smoothing: float, first: int, of_weight: bool
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Label smoothing's part of the loss, and of the gradients of any one state, the weight and the bias.
-
-    It needs only the mean logit, which is that of the mean embedding.
-    """
-    classes = len(weight) - first
-    all_states = real @ states.to(weight.dtype)
-    grad_state = -smoothing * weight[first:].mean(0)
-    loss = all_states @ grad_state
-    grad_weight = grad_bias = None
-    if of_weight:
-        grad_weight = (-smoothing / classes * all_states).repeat(len(weight), 1)
-        if first:
-            grad_weight[:first].zero_()
-    if bias is not None:
-        loss -= smoothing * real.sum() * bias[first:].mean()
-        grad_bias = (-smoothing / classes * real.sum()).repeat(len(bias))
-        grad_bias[:first].zero_()
-    return loss, grad_state, grad_weight, grad_bias
-
-
-def _add_in_parts(total: Tensor, more: Tensor) -> None:
-    """On the CPU, adding 16 bits to 32 makes a 32-bit copy."""
-    rows = len(total) if backend_of(total.device).is_accelerator else _ROWS_ADDED_AT_ONCE
-    for part, addend in zip(total.split(rows), more.split(rows), strict=True):
-        part += addend
+    options = LossOptions(smoothing=smoothing, first_class=first_class, triton=triton)
+    return Loss(*chunked_cross_entropy(states, weight, bias, labels, loss_mask, options))

@@ -1,50 +1,58 @@
-"""How a token's place in its sentence reaches the model."""
+"""Positional encodings: sinusoidal, learned, rotary (RoPE) and T5's relative bias."""
 
 import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from seqloom.config import ModelConfig
-from seqloom.model.kernels.switch import HasTritonKernel
-from seqloom.model.linear import Embedding, compute_dtype
+from seqloom.model.kernels.linear import Embedding, compute_dtype
 
 
 class Rotation(NamedTuple):
-    """Rotary positions: turns features i and i + head_dim / 2 of each head by the token's angle."""
+    """RoPE (Su et al. 2021): turns features i and i + head_dim / 2 of each head by the token's angle."""
 
     cos: Tensor  # [tokens, 1, head_dim]
-    sin: Tensor  # [tokens, 1, head_dim], the first half negated
-    triton: bool = False
+    sin: Tensor  # [tokens, 1, head_dim], with the first half negated
 
     def __call__(self, x: Tensor) -> Tensor:
-        """[tokens, heads, head_dim] -> the same."""
-        if self.triton and not torch.compiler.is_compiling():
-            from seqloom.model.kernels.triton.rotary import rotate
-
-            return rotate(x, self.cos, self.sin)
-        partners = x.roll(x.shape[-1] // 2, dims=-1)
-        return torch.addcmul(x * self.cos.to(x.dtype), partners, self.sin.to(x.dtype))
+        """[tokens, heads, head_dim] -> [tokens, heads, head_dim]."""
+        swapped_halves = x.roll(x.shape[-1] // 2, dims=-1)
+        return torch.addcmul(x * self.cos.to(x.dtype), swapped_halves, self.sin.to(x.dtype))
 
 
 class RelativeBias(Embedding):
-    """What each head adds to a score, by the key's distance. Far ones share buckets (Raffel et al. 2020)."""
+    """What each head adds to an attention score, by the key's distance (Raffel et al. 2020)."""
 
     def __init__(self, config: ModelConfig, causal: bool) -> None:
         super().__init__(config.relative_buckets, config.heads)
-        self.causal, self.farthest = causal, config.relative_distance
+        self.causal = causal
+        self.max_distance = config.relative_distance
 
     def forward(self, offsets: Tensor) -> Tensor:
-        """The key's position less the query's [...] -> [heads, ...]."""
-        buckets = self.num_embeddings if self.causal else self.num_embeddings // 2  # for one direction
-        distances, near = (-offsets).clamp(min=0) if self.causal else offsets.abs(), buckets // 2
-        far = (distances.clamp(min=near) / near).log() / math.log(self.farthest / near) * (buckets - near)
+        """The key's position minus the query's, [...] -> [heads, ...]."""
+        if self.causal:
+            buckets = self.num_embeddings
+            distances = (-offsets).clamp(min=0)
+        else:
+            buckets = self.num_embeddings // 2  # for each direction
+            distances = offsets.abs()
+
+        # Near distances have a bucket each. Far ones share buckets that widen logarithmically.
+        near = buckets // 2
+        far = (distances.clamp(min=near) / near).log() / math.log(self.max_distance / near) * (buckets - near)
         bucket = torch.where(distances < near, distances, (near + far.long()).clamp(max=buckets - 1))
-        return super().forward(bucket if self.causal else bucket + buckets * (offsets > 0)).movedim(-1, 0)
+        if not self.causal:
+            bucket = bucket + buckets * (offsets > 0)
+        return super().forward(bucket).movedim(-1, 0)
 
 
-class PositionalEncoding(HasTritonKernel):
+class PositionalEncoding(nn.Module):
+    """Tells the model each token's position, in the way that `model.positions` names."""
+
+    training_rotation: type[Rotation] = Rotation  # an equivalent may be put here
+
     def __init__(self, config: ModelConfig, max_length: int, causal: bool = False) -> None:
         super().__init__()
         self.rotary = config.positions == "rotary"
@@ -53,16 +61,17 @@ class PositionalEncoding(HasTritonKernel):
         self.relative = RelativeBias(config, causal) if config.positions == "relative" else None
 
     def forward(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Rotation | None]:
-        """x [tokens, d_model], positions [tokens] -> x with positions added, or with its rotation."""
+        """x [tokens, d_model], positions [tokens] -> x with positions added, and RoPE's rotation if there is one."""
         if self.relative is not None:  # attention applies it
             return x, None
         if self.table is not None:
             return x + self.table(positions), None
         table = sinusoids(positions, self.width, x.dtype)
-        if self.rotary:
-            sin, cos = table[:, None].to(compute_dtype(x.device, x.dtype)).chunk(2, -1)  # once, for all layers
-            return x, Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), self.runs_triton)
-        return x + table, None
+        if not self.rotary:
+            return x + table, None
+        sin, cos = table[:, None].to(compute_dtype(x.device, x.dtype)).chunk(2, -1)  # once, for all layers
+        rotation = self.training_rotation if self.training else Rotation
+        return x, rotation(cos=torch.cat([cos, cos], -1), sin=torch.cat([-sin, sin], -1))
 
 
 def sinusoids(positions: Tensor, width: int, dtype: torch.dtype = torch.float32) -> Tensor:

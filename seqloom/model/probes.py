@@ -4,15 +4,17 @@ import torch
 from torch import Tensor
 
 from seqloom.batch import Batch, Packed
-from seqloom.model.attention import within_sentences
+from seqloom.model.kernels.attention import within_sentences
 from seqloom.model.network import Network
 from seqloom.model.transformer import Transformer
 
 
 @torch.no_grad()
-def source_attention(model: Transformer, pair: Batch) -> Tensor:
-    """What each target token of one pair looks at: [layers, heads, target tokens, source tokens]."""
-    weights, target, config = [], pair.target, model.config
+def cross_attention_weights(model: Transformer, pair: Batch) -> Tensor:
+    """The cross-attention weights of one pair: [layers, heads, target tokens, source tokens]."""
+    weights = []
+    target = pair.target
+    config = model.config
 
     def attend_source(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         weights.append((torch.einsum("thd,shd->hts", query, key) / config.head_dim**0.5).softmax(-1))
@@ -46,7 +48,7 @@ def output_shapes(model: Network, batch: Batch) -> list[tuple[str, tuple[int, ..
         found.append((names[module], tuple(output.shape), sum(each.numel() for each in module.parameters())))
 
     hooks = [module.register_forward_hook(note) for module in names]
-    tokens = len(model.states(batch))
+    tokens = len(model.hidden_states(batch))
     for hook in hooks:
         hook.remove()
     return [*found, ("logits, a chunk at a time", (tokens, model.vocab_size), 0)]

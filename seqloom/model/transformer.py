@@ -1,51 +1,52 @@
-"""The encoder-decoder, and the decoder alone. One definition of each serves training, scoring and cached decoding."""
+"""The encoder-decoder Transformer, and a decoder-only one. Each serves training, scoring and cached decoding."""
 
 from collections.abc import Sequence
 from typing import cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from seqloom.batch import Batch, Packed
 from seqloom.config import ModelConfig
-from seqloom.model.attention import Attend
-from seqloom.model.layers import DecoderLayer, EncoderLayer, KeyValue
-from seqloom.model.linear import Linear, project
+from seqloom.model.attention import Attend, KeyValue
+from seqloom.model.kernels.linear import Linear, project
+from seqloom.model.layers import DecoderLayer, EncoderLayer
 from seqloom.model.network import Network, Stack
+
+# The embedding tables for each value of `model.tie_embeddings`.
+_TABLES = {True: ["shared"], "inputs": ["shared", "output"], False: ["source", "target", "output"]}
 
 
 class Transformer(Network):
+    """The encoder-decoder of Vaswani et al. 2017."""
+
     def __init__(
         self, config: ModelConfig, vocab_size: int, max_length: int, seed: int = 0, source_vocab_size: int | None = None
     ) -> None:
         """With a `source_vocab_size`, the source has a vocabulary of its own."""
-        roles = {True: ["shared"], "inputs": ["shared", "output"], False: ["source", "target", "output"]}
-        tables = dict.fromkeys(roles[config.tie_embeddings], vocab_size)
-        super().__init__(config, max_length, tables | ({"source": source_vocab_size} if source_vocab_size else {}))
-        self.encoder = Stack(config, max_length, [EncoderLayer(config) for _ in range(config.encoder_layers)])
-        self.decoder = Stack(config, max_length, [DecoderLayer(config) for _ in range(config.decoder_layers)], True)
+        tables = dict.fromkeys(_TABLES[config.tie_embeddings], vocab_size)
+        if source_vocab_size:
+            tables["source"] = source_vocab_size
+        super().__init__(config, max_length, tables)
+        encoder_layers = [EncoderLayer(config) for _ in range(config.encoder_layers)]
+        self.encoder = Stack(config, max_length, encoder_layers)
+        decoder_layers = [DecoderLayer(config) for _ in range(config.decoder_layers)]
+        self.decoder = Stack(config, max_length, decoder_layers, causal=True)
         self.initialise(seed)
 
-    def states(self, batch: Batch) -> Tensor:
-        """The decoder's output for known targets: [target tokens, d_model]."""
-        source, target = batch.source, batch.target
-        memories = self.encode(source)
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """The decoder's output under teacher forcing: [target tokens, d_model]."""
+        target = batch.target
+        memories = self.encode(batch.source)
         attend_past = [self.decoder.attend(target)] * len(memories)
-        return self.decode(target.ids, target.positions, attend_past, self.decoder.attend(target, source), memories)
+        attend_source = self.decoder.attend(target, batch.source)
+        return self.decode(target.ids, target.positions, attend_past, attend_source, memories)
 
     def encode(self, source: Packed) -> list[KeyValue]:
-        """The source as each decoder layer attends to it: [source tokens, heads, head_dim]."""
-        x = self.encoder(self.embedding("source")(source.ids), source)
-        projected = [each.unflatten(-1, (self.config.heads, -1)) for each in project(x, self._cross_kv)]
+        """Runs the encoder. Returns each cross-attention's keys and values, [source tokens, heads, head_dim]."""
+        embedded = self.embedding("source")(source.ids)  # [source tokens, d_model]
+        encoded = self.encoder(embedded, source)
+        projected = [each.unflatten(-1, (self.config.heads, -1)) for each in project(encoded, self.cross_kv)]
         return [KeyValue(key, value) for key, value in zip(projected[::2], projected[1::2], strict=True)]
-
-    def fusable_layers(self) -> list[list[Linear]]:
-        return [self._cross_kv, *super().fusable_layers()]
-
-    @property
-    def _cross_kv(self) -> list[Linear]:
-        """The key and value projections of every cross-attention, which all read the encoder's output."""
-        attentions = [cast(DecoderLayer, layer).cross_attention for layer in self.decoder.layers]
-        return [projection for attention in attentions for projection in (attention.key, attention.value)]
 
     def decode(
         self,
@@ -55,21 +56,31 @@ class Transformer(Network):
         attend_source: Attend,
         memories: Sequence[KeyValue],
     ) -> Tensor:
-        """ids, positions [tokens] -> [tokens, d_model]. The sequences have one entry for each layer."""
+        """Runs the decoder: ids, positions [tokens] -> [tokens, d_model]. Each sequence has an entry for each layer."""
         embedded = self.embedding("target")(ids)
         return self.decoder.run(embedded, positions, attend_past, [attend_source] * len(memories), memories)
 
+    @property
+    def cross_kv(self) -> list[Linear]:
+        """The key and value projections of every cross-attention, which all read the encoder's output."""
+        attentions = [cast(DecoderLayer, layer).cross_attention for layer in self.decoder.layers]
+        return [projection for attention in attentions for projection in (attention.key, attention.value)]
+
+    def source_linears(self) -> list[nn.Linear]:
+        return [*super().source_linears(), *self.cross_kv]
+
 
 class DecoderOnly(Network):
-    """It has `Transformer`'s methods, and no use for a source."""
+    """A causal language model. It has `Transformer`'s methods, and ignores the source."""
 
     def __init__(self, config: ModelConfig, vocab_size: int, max_length: int, seed: int = 0) -> None:
         roles = ["shared"] if config.tie_embeddings is True else ["target", "output"]
         super().__init__(config, max_length, dict.fromkeys(roles, vocab_size))
-        self.decoder = Stack(config, max_length, [EncoderLayer(config) for _ in range(config.decoder_layers)], True)
+        layers = [EncoderLayer(config) for _ in range(config.decoder_layers)]
+        self.decoder = Stack(config, max_length, layers, causal=True)
         self.initialise(seed)
 
-    def states(self, batch: Batch) -> Tensor:
+    def hidden_states(self, batch: Batch) -> Tensor:
         return self.decoder(self.embedding("target")(batch.target.ids), batch.target)
 
     def encode(self, source: Packed) -> list[KeyValue]:

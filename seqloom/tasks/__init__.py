@@ -1,20 +1,20 @@
-"""The tasks beside translation. Each is a reader, a network and a predictor, in one file."""
+"""The tasks, a file each. `base.py` says what a task is, and docs/library.md shows how to add one."""
 
-from typing import Any
+from seqloom.tasks.base import TASKS, Task, TrainedModel, find_task
+from seqloom.tasks.classify import ClassificationTask
+from seqloom.tasks.image import ImageTask
+from seqloom.tasks.lm import LanguageModelTask
+from seqloom.tasks.tag import TaggingTask
+from seqloom.tasks.translation import TranslationTask
 
-from seqloom.errors import SeqloomError
-from seqloom.inference.predictor import TASKS, Predictor
-from seqloom.inference.translator import Translator
-from seqloom.tasks.classify import Classifier
-from seqloom.tasks.image import ImageClassifier
-from seqloom.tasks.lm import LanguageModel
-from seqloom.tasks.tag import Tagger
-
-__all__ = ["Classifier", "ImageClassifier", "LanguageModel", "Tagger", "Translator", "find_task"]
-
-
-def find_task(name: str) -> type[Predictor[Any]]:
-    """A name never imports anything: a task of the user's is known once the user has imported its class."""
-    if name not in TASKS:
-        raise SeqloomError(f"task: {name} is none of {', '.join(TASKS)}; if it is your own, import its class first")
-    return TASKS[name]
+__all__ = [
+    "TASKS",
+    "ClassificationTask",
+    "ImageTask",
+    "LanguageModelTask",
+    "TaggingTask",
+    "Task",
+    "TrainedModel",
+    "TranslationTask",
+    "find_task",
+]

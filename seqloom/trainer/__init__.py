@@ -1,1 +1,1 @@
-"""Training. Start reading at `loop.py`."""
+"""Training. `run.py` starts a run from its `plan/`, `loop.py` trains, and `engine/engine.py` makes one update."""

@@ -4,39 +4,46 @@ from collections import deque
 from math import inf, isfinite
 from typing import NamedTuple
 
-from seqloom.errors import SeqloomError
-from seqloom.trainer.engine import Outcome
+from seqloom.trainer.engine import StepResult
+from seqloom.utils.errors import SeqloomError
 
-_MOST_SKIPS_IN_A_ROW = 20  # enough for fp16's loss scale to fall from 65,536 to below 1
-_MOST_OVERFLOWS, _OVERFLOW_UPDATES = 5, 200  # in fp16's forward pass, within so many updates
-_RISE, _SMOOTHING = 1.0, 0.1  # in nats per token, of a running mean
+_MAX_SKIPS_IN_A_ROW = 20  # enough for fp16's loss scale to fall from 65,536 to below 1
+_MAX_OVERFLOWS = 5  # in fp16's forward pass
+_OVERFLOW_UPDATES = 200  # within which they count
+_RISE = 1.0  # of the loss's running mean, in nats per token
+_SMOOTHING = 0.1
 
 
 class Symptom(NamedTuple):
     text: str
-    worrying: bool
+    is_worrying: bool
 
 
 class Health:
-    def __init__(self, skipped: int, scales_loss: bool) -> None:
-        self.skipped, self._scales_loss = skipped, scales_loss
-        self._in_a_row, self._lowest = 0, inf
-        self._loss: float | None = None
-        self._overflows: deque[int] = deque(maxlen=_MOST_OVERFLOWS)
+    """Counts skipped updates, warns of a rising loss, and stops a run that has diverged."""
 
-    def check(self, step: int, outcome: Outcome) -> Symptom | None:
-        self._in_a_row = self._in_a_row + 1 if outcome.skipped else 0
-        if self._in_a_row == _MOST_SKIPS_IN_A_ROW:
+    def __init__(self, skipped: int, has_loss_scale: bool) -> None:
+        self.skipped = skipped
+        self._has_loss_scale = has_loss_scale
+        self._in_a_row = 0
+        self._lowest = inf
+        self._loss: float | None = None
+        self._overflows: deque[int] = deque(maxlen=_MAX_OVERFLOWS)
+
+    def check(self, step: int, result: StepResult) -> Symptom | None:
+        self._in_a_row = self._in_a_row + 1 if result.skipped else 0
+        if self._in_a_row == _MAX_SKIPS_IN_A_ROW:
             raise diverged(f"{self._in_a_row} updates in a row, up to {step}, had no finite gradient")
-        if outcome.skipped:
+        if result.skipped:
             self.skipped += 1
-            if self._scales_loss and not isfinite(outcome.loss):
+            if self._has_loss_scale and not isfinite(result.loss):
                 return self._forward_overflow(step)
             # A loss scale finds its level by overflowing now and then.
-            worrying = self._in_a_row == (_MOST_SKIPS_IN_A_ROW // 2 if self._scales_loss else 1)
+            worrying = self._in_a_row == (_MAX_SKIPS_IN_A_ROW // 2 if self._has_loss_scale else 1)
             return Symptom(f"Skipped update {step}: its gradient is not finite", worrying)
-        self._loss = outcome.loss if self._loss is None else self._loss + _SMOOTHING * (outcome.loss - self._loss)
-        lowest, self._lowest = self._lowest, min(self._lowest, self._loss)
+        self._loss = result.loss if self._loss is None else self._loss + _SMOOTHING * (result.loss - self._loss)
+        lowest = self._lowest
+        self._lowest = min(lowest, self._loss)
         if self._loss > lowest + max(_RISE, lowest / 4):
             self._lowest = self._loss  # so it takes another such rise to warn again
             return Symptom(f"warning: by update {step} the loss has risen from {lowest:.2f} to {self._loss:.2f}", True)
@@ -45,9 +52,9 @@ class Health:
     def _forward_overflow(self, step: int) -> Symptom:
         """No loss scale mends this, and skipping such updates for ever would leave their sentences unlearned."""
         self._overflows.append(step)
-        if len(self._overflows) == _MOST_OVERFLOWS and step - self._overflows[0] < _OVERFLOW_UPDATES:
+        if len(self._overflows) == _MAX_OVERFLOWS and step - self._overflows[0] < _OVERFLOW_UPDATES:
             raise SeqloomError(
-                f"the model's activations overflowed fp16 in {_MOST_OVERFLOWS} updates, up to {step}. "
+                f"the model's activations overflowed fp16 in {_MAX_OVERFLOWS} updates, up to {step}. "
                 "Resume with hardware.precision=bf16, or with fp32 on a card that lacks it"
             )
         return Symptom(f"Skipped update {step}: the model's activations overflowed fp16", True)

@@ -1,164 +1,162 @@
 """The training loop."""
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from math import exp, inf, isfinite
+from typing import Any
 
 from torch import Tensor
 
-from seqloom.config import RunConfig
-from seqloom.console import say
 from seqloom.data.loader import Update
 from seqloom.data.plan import Position
-from seqloom.errors import Interrupted
+from seqloom.inference.translator import Translator
 from seqloom.model.network import Network
-from seqloom.tracking.dashboard import Dashboard, open_dashboard
-from seqloom.trainer.budget import fit_to_budget
-from seqloom.trainer.checkpoint import CheckpointWriter
-from seqloom.trainer.engine import Engine, Hardware, Outcome, Ranks, resolve_hardware
-from seqloom.trainer.engine.hardware import describe
-from seqloom.trainer.engine.trial import run_trial
+from seqloom.tasks import TrainedModel, TranslationTask
+from seqloom.tracking import Row, RunInfo, Sink, open_sinks
+from seqloom.trainer.checkpoint.format import Progress
+from seqloom.trainer.checkpoint.run_folder import RunFolder
+from seqloom.trainer.checkpoint.writer import CheckpointWriter
+from seqloom.trainer.engine import Engine, StepResult
+from seqloom.trainer.engine.step_queue import StepQueue
 from seqloom.trainer.health import Health, diverged
 from seqloom.trainer.meters import Meters
-from seqloom.trainer.progress import show_progress
-from seqloom.trainer.run_folder import RunFolder
-from seqloom.trainer.run_length import TimeBudget
-from seqloom.trainer.schedule import dropout_share
-from seqloom.trainer.selection import averaged
+from seqloom.trainer.plan.run_plan import RunPlan
+from seqloom.trainer.schedule import dropout_scale, learning_rate
 from seqloom.trainer.signals import StopRequests, Watchdog
-from seqloom.trainer.start import Start, Starter
-from seqloom.trainer.summary import summary
+from seqloom.utils.console import say
+from seqloom.utils.errors import Interrupted
 
-
-def run(config: RunConfig, began: float) -> None:
-    """A time budget counts from `began`, on the monotonic clock."""
-    ranks, folder = Ranks(config.hardware), RunFolder(config)
-    with ranks.together(), ExitStack() as until_done:
-        hardware, start = _begin(folder, ranks, until_done)
-        step, selection = start.step, start.selection
-        if not start.finished:
-            step = Trainer(folder, ranks, hardware, start, until_done, began).train()
-        ranks.on_main(lambda: say(summary(step, selection, folder.published)))
-
-
-def _begin(folder: RunFolder, ranks: Ranks, until_done: ExitStack) -> tuple[Hardware, Start]:
-    starter = Starter(folder)  # it may hold a whole model, which is let go on return
-    config, bf16 = ranks.on_main(starter.settle)
-    hardware = resolve_hardware(config, ranks, bf16)
-    start = ranks.on_main(lambda: starter.prepare(until_done))
-    if hardware.settings.trial and not start.finished:
-        hardware, key, report = run_trial(start.workload(), hardware, ranks, start.trials)
-        start = replace(start, trials=start.trials | {key: asdict(report)})
-        ranks.on_main(lambda: say(str(report)))
-    ranks.on_main(lambda: say(describe(hardware, ranks)))
-    return hardware, replace(start, selection=ranks.on_main(lambda: starter.commit(start, hardware)))
+_MAX_NLL = 700  # above it, exp overflows
 
 
 class Trainer:
+    """Runs a plan's updates, with their logs, validations and checkpoints. Every rank runs it."""
+
     def __init__(
-        self, folder: RunFolder, ranks: Ranks, hardware: Hardware, start: Start, until_done: ExitStack, began: float
+        self, plan: RunPlan, engine: Engine, folder: RunFolder, watchdog: Watchdog, exit_stack: ExitStack
     ) -> None:
-        self.folder, self.ranks, self.start, self.selection = folder, ranks, start, start.selection
-        self.watchdog = until_done.enter_context(Watchdog(hardware.settings.hang_minutes))
-        weights = start.stored.weight if start.stored else None
-        self.engine = engine = Engine(ranks, start.config, hardware, start.build, until_done, weights)
-        if start.config.train.minutes:
-            engine.config = fit_to_budget(engine, start, began, self.watchdog.beat)
-            first_steps = start.budget.first_steps if start.has_results else engine.config.train.steps
-            budget = asdict(TimeBudget(start.config.train.minutes, first_steps))
-            ranks.on_main(lambda: folder.record_plan(engine.config, hardware.portable_settings, budget))
-        if start.checkpoint:
-            start.checkpoint.restore_optimizer(engine)
-        self.config = engine.config
-        self.predictor = start.predictor(engine.model)
-        self.writer = CheckpointWriter(engine, self.predictor, start.digests, until_done)
-        self.dashboard, self.health = Dashboard(None, self.config), Health(start.skipped, bool(engine.loss_scale))
-        self.reporters: list[Callable[[dict[str, float]], None]] = []
-        self._best_weights: dict[str, Tensor] | None = None  # of a new best that is not the model itself
+        self.plan = plan
+        self.engine = engine
+        self.ranks = engine.ranks
+        self.folder = folder
+        self.watchdog = watchdog
+        self.writer = CheckpointWriter(self.ranks, exit_stack)
+        self.health = Health(plan.start.skipped, has_loss_scale=engine.loss_scale is not None)
+        self.selection = plan.start.selection
+        self.length_stats = plan.length_stats  # a stream shows more as it is read
+        self.sinks: list[Sink] = []  # only the main rank has any
+        self._best_average: dict[str, Tensor] | None = None  # weights that validated best, until they are saved
 
     def train(self) -> int:
-        """Returns the last update."""
+        """Returns the last update. If a signal stops the run, it saves and raises `Interrupted`."""
+        plan = self.plan
         with StopRequests() as stop:
-            updates = self.engine.updates(self.start.data, self.start.position)
-            with ExitStack() as reports, closing(updates):
-                self.ranks.on_main(partial(self._open_reports, reports))
-                if self.start.validates_origin:
-                    self._validate_origin()
-                last = self._loop(updates, stop)
-                self.writer.wait()
-                self.watchdog.stop()  # all is saved, and W&B's last upload has a limit of its own
-                if last is None:  # W&B's Stop button signals the main rank alone
-                    received = next(filter(None, self.ranks.gather(stop.signal_number)), signal.SIGTERM)
-                    self.dashboard.interruption = Interrupted(received)
-            self.ranks.gather(None)  # a launcher kills the other ranks when the first one exits
-        if last is None:
-            raise Interrupted(received)
-        return last
+            updates = plan.loader(self.ranks).updates(plan.experiment.data, plan.start.position)
+            try:
+                with ExitStack() as open_until_saved, closing(updates):
+                    self.ranks.on_main(partial(self._open_sinks, open_until_saved))
+                    if plan.validates_initial_model:
+                        self._validate_initial_model()
+                    last_step = self._loop(updates, stop)
+                    self.writer.wait()
+                    self.watchdog.stop()  # all is saved, and W&B's last upload has a limit of its own
+                    if not self._is_last(last_step):
+                        signals = self.ranks.gather(stop.signal_number)  # W&B's Stop button signals only one rank
+                        raise Interrupted(next(filter(None, signals), signal.SIGTERM))
+            except Interrupted:
+                self.ranks.barrier()  # a launcher kills the other ranks when the first one exits
+                raise
+            self.ranks.barrier()
+        return last_step
 
-    def _loop(self, updates: Iterator[Update], stop: StopRequests) -> int | None:
-        train, meters, save_due = self.config.train, Meters(self.engine, self.start.step), False
-        for step, update in enumerate(meters.watching(updates), self.start.step + 1):
-            self.watchdog.beat()
-            self.writer.check()
-            progress = self.start.data.progress(update.position)
-            self.predictor.seen |= self.start.data.seen(update.position)
-            self.engine.model.scale_dropout(dropout_share(self.config, progress["train/epoch"]))
-            outcome = self.engine.step(step, update, stop=bool(stop))
-            if (symptom := self.health.check(step, outcome)) and self.ranks.is_main:
-                say(symptom.text)
-                if symptom.worrying:
-                    self.dashboard.alert("Training may be diverging", symptom.text)
+    def _loop(self, updates: Iterator[Update], stop: StopRequests) -> int:
+        config = self.plan.config
+        train = config.train
+        data = self.plan.experiment.data
+        meters = Meters(self.engine, self.plan.start.step, train.steps)
+        queue = StepQueue(self.engine)
+        is_save_due = False
 
-            validate = step == train.steps or step % train.eval_every == 0
-            if validate or step % train.log_every == 0:
-                row = self._row(step, update, outcome) | progress | meters.read(step)
-                row |= self._validate(step) if validate else {}
-                self._report(row)
+        for step, update in enumerate(meters.watching(updates), self.plan.start.step + 1):
+            self.watchdog.heartbeat()
+            self.writer.raise_if_failed()
+            data_metrics = data.progress(update.position)
+            self.length_stats = self.length_stats.merge(data.length_stats(update.position))
+            is_validation_due = step == train.steps or step % train.eval_every == 0
+            is_log_due = is_validation_due or step % train.log_every == 0
+            is_save_due = is_save_due or step % train.save_every == 0
+            needs_result = is_log_due or is_save_due or step == train.cooldown_start
+
+            lr = learning_rate(config, step)
+            self.engine.model.scale_dropout(dropout_scale(config, data_metrics["train/epoch"]))
+            results = queue.push(step, update, lr, stop=stop.is_requested, wait=needs_result)
+            for finished_step, result in results.items():
+                self._check_health(finished_step, result)
+            if step not in results:  # a GPU is still working on it
+                continue
+
+            if is_log_due:
+                row = self._training_metrics(step, update, lr, result) | data_metrics | meters.read(step)
+                if is_validation_due:
+                    row |= self._validate(step)
+                self._log(row)
                 meters.restart()
 
             # A routine save waits for a finite update, so that a diverged run replaces nothing good.
-            last, save_due = self._is_last(step), save_due or step % train.save_every == 0
-            kept = step in (train.cooldown_start, self.selection.best_step)
-            if last or outcome.stop or kept or (save_due and not outcome.skipped):
+            is_ending = self._is_last(step) or queue.is_stopping
+            is_kept = step in (train.cooldown_start, self.selection.best_step)
+            if is_ending or is_kept or (is_save_due and not result.skipped):
                 self._save(step, update.position)
-                save_due = False
-            if last or outcome.stop:
+                is_save_due = False
+            if is_ending:
                 break
-        return step if last else None
+        return step
 
     def _is_last(self, step: int) -> bool:
-        return step == self.config.train.steps or self.selection.out_of_patience
+        return step == self.plan.config.train.steps or self.selection.is_out_of_patience
 
-    def _open_reports(self, until: ExitStack) -> None:
+    def _check_health(self, step: int, result: StepResult) -> None:
+        symptom = self.health.check(step, result)
+        if symptom and self.ranks.is_main:
+            say(symptom.text)
+            if symptom.is_worrying:
+                for sink in self.sinks:
+                    sink.alert("Training may be diverging", symptom.text)
+
+    def _trained(self, model: Network) -> TrainedModel[Any]:
+        return self.plan.experiment.trained(model, self.length_stats)
+
+    # Logging
+
+    def _open_sinks(self, exit_stack: ExitStack) -> None:
+        plan = self.plan
         say(f"Model: {self.engine.parameters:,} parameters")
-        facts = {"parameters": self.engine.parameters, "bleu_signatures": self.start.validation.signatures}
-        resolved = self.config.model_copy(update={"hardware": self.engine.hardware.settings})
-        self.dashboard = until.enter_context(open_dashboard(resolved, self.start.run_id, facts))
-        progress = until.enter_context(show_progress(self.start.step, self.config.train.steps))
-        self.reporters = [self.folder.append_metrics, self.dashboard.log, progress]
+        run = RunInfo(
+            config=plan.config.model_copy(update={"hardware": plan.hardware.settings}),
+            run_id=plan.record.id,
+            first_step=plan.start.step,
+            facts={"parameters": self.engine.parameters, "bleu_signatures": plan.validation.signatures},
+        )
+        self.sinks = open_sinks(run, exit_stack)
 
-    def _report(self, row: dict[str, float]) -> None:
-        for report in self.reporters:
-            report(row)
+    def _log(self, row: Row) -> None:
+        if self.ranks.is_main:
+            self.folder.check_owner()
+        for sink in self.sinks:
+            sink.log(row)
 
-    def _validate_origin(self) -> None:
-        row = self._validate_model(0)
-        self.selection.origin = self.selection.best
-        self._report({"step": 0} | row)
-        self._save(0, self.start.position)
-
-    def _row(self, step: int, update: Update, outcome: Outcome) -> dict[str, float]:
+    def _training_metrics(self, step: int, update: Update, lr: float, result: StepResult) -> Row:
         return {
             "step": step,
-            "train/loss": outcome.loss,
-            "train/perplexity": exp(outcome.nll) if outcome.nll < 700 else inf,
-            "train/accuracy": outcome.accuracy,
-            "train/lr": outcome.rate,
-            "train/grad_norm": outcome.grad_norm,
-            "train/loss_scale": outcome.loss_scale,
+            "train/loss": result.loss,
+            "train/perplexity": exp(result.nll) if result.nll < _MAX_NLL else inf,
+            "train/accuracy": result.accuracy,
+            "train/lr": lr,
+            "train/grad_norm": result.grad_norm,
+            "train/loss_scale": result.loss_scale,
             "train/skipped": self.health.skipped,
             "train/tokens": update.tokens,
             "run/ranks": self.ranks.count,
@@ -166,55 +164,98 @@ class Trainer:
             "run/accumulation": len(update.batches),
         }
 
-    def _validate(self, step: int) -> dict[str, float]:
+    # Validation
+
+    def _validate_initial_model(self) -> None:
+        row = self._validate_model(0)
+        self.selection = replace(self.selection, initial=self.selection.best)
+        self._log({"step": 0} | row)
+        self._save(0, self.plan.start.position)
+
+    def _validate(self, step: int) -> Row:
         """Scores the model, its moving average, and at the end the average of its checkpoints.
 
-        Each may be a whole copy of the weights, so each is let go before the next is made.
+        Each may be a whole copy of the weights, so each is freed before the next is made.
         """
-        engine, selection = self.engine, self.selection
+        engine = self.engine
         row = self._validate_model(step)
-        if self.config.train.ema:
-            row |= self._validate_average(step, "ema", engine.model_with(engine.moving_average()))
-        selection.stale = 0 if selection.best_step == step else selection.stale + 1
+        if self.plan.config.train.ema:
+            row |= self._validate_average(step, "ema", engine.model_with(engine.ema_weights()))
+        self.selection = self.selection.after_validation(step)
 
-        if self._is_last(step) and (steps := selection.averaged_steps(step)):
+        steps = self.selection.averaged_steps(step)
+        if steps and self._is_last(step):
             self.writer.wait()
-            earlier = self.ranks.on_main(lambda: self.folder.whole_checkpoints(steps))
-            row |= self._validate_average(step, "average", engine.model_with(averaged(engine.copy_weights(), earlier)))
+            checkpoints = self.ranks.on_main(lambda: self.folder.whole_checkpoints(steps))
+            weights = engine.copy_weights()
+            for name, value in weights.items():
+                for checkpoint in checkpoints:
+                    value += checkpoint.weight(name).to(value.device)
+                value /= len(checkpoints) + 1
+            row |= self._validate_average(step, "average", engine.model_with(weights))
         return row
 
-    def _validate_model(self, step: int) -> dict[str, float]:
-        predictor = replace(self.predictor, model=self.engine.whole_model())
-        row, samples = self.start.validation(predictor, self.ranks, self.watchdog.beat)
+    def _validate_model(self, step: int) -> Row:
+        trained = self._trained(self.engine.whole_model().eval())
+        row, samples = self.plan.validation.run(trained, self.ranks, self.watchdog.heartbeat)
         if not isfinite(row["valid/nll"]):
             raise diverged(f"the validation loss at update {step} is not finite")
-        self.selection.consider(step, "model", row)
-        predictor.model.eval()
-        self.dashboard.show(step, samples, predictor, self._is_last(step))
-        predictor.model.train()
+        self.selection = self.selection.considering(step, "model", row)
+        attention_of = Translator(trained).attention if isinstance(trained.task, TranslationTask) else None
+        for sink in self.sinks:
+            sink.log_samples(step, samples, attention_of, is_last=self._is_last(step))
+        trained.model.train()
         return row
 
-    def _validate_average(self, step: int, kind: str, model: Network) -> dict[str, float]:
-        scores, _ = self.start.validation(replace(self.predictor, model=model), self.ranks, self.watchdog.beat)
-        if self.selection.consider(step, kind, scores) and self.ranks.is_main:
-            self._best_weights = {name: value.cpu() for name, value in model.state_dict().items()}
+    def _validate_average(self, step: int, kind: str, model: Network) -> Row:
+        scores, _ = self.plan.validation.run(self._trained(model.eval()), self.ranks, self.watchdog.heartbeat)
+        if self.selection.is_beaten_by(scores) and self.ranks.is_main:
+            self._best_average = {name: value.cpu() for name, value in model.state_dict().items()}
+        self.selection = self.selection.considering(step, kind, scores)
         return {key.replace("valid", f"valid_{kind}", 1): value for key, value in scores.items()}
 
+    # Checkpoints
+
     def _save(self, step: int, position: Position) -> None:
-        folder, last = self.folder, self._is_last(step)
-        selection = replace(self.selection)  # training goes on while the checkpoint is written
-        state = {"step": step, **asdict(position), "best": selection.best, "stale": selection.stale}
-        state |= {"skipped": self.health.skipped, "run_id": self.start.run_id, "origin": selection.origin}
-        state |= {"held_out": self.start.held_out}
-        best, to_average = selection.best_step, selection.averaged_steps(step + (not last))
+        plan = self.plan
+        folder = self.folder
+        train = plan.config.train
+        selection = self.selection
+        is_last = self._is_last(step)
+        path = folder.checkpoint_path(step)
+        best_step = selection.best_step
+        to_average = selection.averaged_steps(step if is_last else step + 1)
 
-        def once_whole() -> None:
+        def after_writing() -> None:
+            """Runs on the main rank's checkpoint thread."""
             folder.check_owner()
-            if best in (None, step):
-                folder.published.offer(folder.checkpoint_path(step), selection)
-            folder.prune({best, *to_average, self.config.train.cooldown_start or None})
-            paths = folder.checkpoint_path(step), None if best is None else folder.checkpoint_path(best)
-            self.dashboard.saved(*paths, folder.model, last)
+            if best_step in (None, step):
+                folder.published.offer(path, selection)
+            folder.prune(train.keep_checkpoints, also_keep={best_step, *to_average, train.cooldown_start or None})
+            best_path = None if best_step is None else folder.checkpoint_path(best_step)
+            for sink in self.sinks:
+                sink.checkpoint_saved(path, best_path, folder.model, is_last)
 
-        self.writer.save(folder.checkpoint_path(step), state, self._best_weights, once_whole)
-        self._best_weights = None
+        progress = Progress(
+            step=step,
+            cursor=position.cursor,
+            bookmark=position.bookmark,
+            best=selection.best,
+            stale=selection.stale,
+            origin=selection.initial,
+            skipped=self.health.skipped,
+            run_id=plan.record.id,
+            digests=plan.record.digests,
+            held_out=plan.record.held_out,
+        )
+        self.writer.wait()  # so that the host never holds two copies of the state
+        self.writer.save(
+            path,
+            config=plan.config,
+            progress=progress,
+            trained=self._trained(self.engine.model),
+            state=self.engine.state_dict(),
+            best_average=self._best_average,
+            after_writing=after_writing,
+        )
+        self._best_average = None

@@ -6,8 +6,8 @@ import signal
 import threading
 from typing import Self
 
-from seqloom.console import check_terminal, output_lost
-from seqloom.errors import LostContact
+from seqloom.utils.console import check_terminal, output_lost
+from seqloom.utils.errors import LostContact
 
 
 class StopRequests:
@@ -32,12 +32,16 @@ class StopRequests:
             signal.signal(number, handler)
         output_lost.clear()  # so that the caller's next run is not stopped too
 
-    def __bool__(self) -> bool:
-        return bool(self._received) or output_lost.is_set() or self._launcher not in (None, os.getppid())
+    @property
+    def is_requested(self) -> bool:
+        has_lost_launcher = self._launcher is not None and self._launcher != os.getppid()
+        return self.signal_number is not None or has_lost_launcher
 
     @property
     def signal_number(self) -> int | None:
-        return self._received[0] if self._received else signal.SIGPIPE if output_lost.is_set() else None
+        if self._received:
+            return self._received[0]
+        return signal.SIGPIPE if output_lost.is_set() else None
 
     def _receive(self, number: int, _frame: object) -> None:
         self._received.append(number)
@@ -46,10 +50,12 @@ class StopRequests:
 
 
 class Watchdog:
-    """Ends the process if `beat` is not called for `minutes`. Time spent suspended does not count."""
+    """Ends the process if `heartbeat` is not called for `minutes`. Time spent suspended does not count."""
 
     def __init__(self, minutes: float) -> None:
-        self._minutes, self._quiet_seconds, self._done = minutes, 0, threading.Event()
+        self._minutes = minutes
+        self._quiet_seconds = 0
+        self._done = threading.Event()
 
     def __enter__(self) -> Self:
         if self._minutes:
@@ -62,7 +68,7 @@ class Watchdog:
     def stop(self) -> None:
         self._done.set()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         self._quiet_seconds = 0
 
     def _watch(self) -> None:

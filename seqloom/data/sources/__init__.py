@@ -1,5 +1,9 @@
-"""Corpora in the forms that users have them, as shards of sentence pairs that can be read more than once."""
+"""Corpora in the forms that users have them, as shards of examples that can be read more than once.
 
-from seqloom.data.sources.corpus import Chunk, Corpus, Pair, Shard, in_chunks, open_corpora
+To add a file format, write its reader beside `delimited.py`, and give it a line in `formats.py`.
+"""
 
-__all__ = ["Chunk", "Corpus", "Pair", "Shard", "in_chunks", "open_corpora"]
+from seqloom.data.sources.cells import Example, Source
+from seqloom.data.sources.corpus import Chunk, Corpus, Shard, in_chunks, open_corpora
+
+__all__ = ["Chunk", "Corpus", "Example", "Shard", "Source", "in_chunks", "open_corpora"]

@@ -1,6 +1,7 @@
 """A corpus of any form, as shards that are read in chunks."""
 
 import os
+from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -14,19 +15,16 @@ from numpy.typing import NDArray
 
 from seqloom.config.data import AnyCorpus, DataConfig, Dataset, Table, TextFiles, listed
 from seqloom.data.sources import hub
-from seqloom.data.sources.cells import Row, one_line
-from seqloom.data.sources.columnar import read_parquet, rows_of
-from seqloom.data.sources.delimited import read_delimited
+from seqloom.data.sources.cells import Row, Source, TableRequest, one_line
+from seqloom.data.sources.columnar import rows_of
+from seqloom.data.sources.formats import FORMATS, format_by_name, format_by_suffix
 from seqloom.data.sources.globs import find_files, pair_files
-from seqloom.data.sources.records import read_records
 from seqloom.data.sources.synthetic import SyntheticCorpus
-from seqloom.data.text import COMPRESSIONS, read_parallel
-from seqloom.errors import SeqloomError
+from seqloom.data.text import read_parallel
+from seqloom.utils.errors import SeqloomError
 
-Pair = tuple[str, str]
-
-CHUNK_PAIRS, _CHUNK_CHARACTERS = 2**15, 2**22
-_FORMATS = {".tsv": "tsv", ".csv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
+CHUNK_PAIRS = 2**15
+_CHUNK_CHARACTERS = 2**22
 
 
 @dataclass
@@ -34,7 +32,7 @@ class Chunk:
     """Neighbouring pairs of one shard."""
 
     lines: list[int] = field(default_factory=list)
-    sources: list[str] = field(default_factory=list)
+    sources: list[Source] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -42,18 +40,23 @@ class Chunk:
 
     def hashes(self) -> NDArray[np.uint64]:
         """[pairs, 4]: each pair's SHA-256."""
-        pairs = zip(self.sources, self.targets, strict=True)
+        sources = self.sources
+        if isinstance(sources[0], bytes):  # stored runs have digests of this form
+            sources = [b64encode(source).decode() for source in sources]
+        pairs = zip(sources, self.targets, strict=True)
         digests = b"".join([sha256(f"{source}\n{target}".encode()).digest() for source, target in pairs])
         return np.frombuffer(digests, ">u8").reshape(-1, 4)
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One file of a corpus, or a pair of files."""
+
     name: str
     read: Callable[[], Iterable[Row]]
 
     def rows(self) -> Iterator[Row]:
-        """Without the blank ones at the end."""
+        """The rows, without the blank ones at the end."""
         blanks: list[Row] = []
         empty = True
         for row in self.read():
@@ -70,7 +73,8 @@ class Shard:
 
 
 def in_chunks(rows: Iterable[Row]) -> Iterator[Chunk]:
-    chunk, characters = Chunk(), 0
+    chunk = Chunk()
+    characters = 0
     for line, source, target in rows:
         chunk.lines.append(line)
         chunk.sources.append(source)
@@ -78,35 +82,46 @@ def in_chunks(rows: Iterable[Row]) -> Iterator[Chunk]:
         characters += len(source) + len(target)
         if characters >= _CHUNK_CHARACTERS or len(chunk.lines) == CHUNK_PAIRS:
             yield chunk
-            chunk, characters = Chunk(), 0
+            chunk = Chunk()
+            characters = 0
     if chunk:
         yield chunk
 
 
 class Corpus:
-    """Making one finds its files, and reads none. Without a `spec`, it is the synthetic corpus.
+    """One corpus of a config. Making it finds its files, and reads none. Without a `spec`, it is the synthetic one.
 
     A subclass may change how a `path` is found and read, and how a data set's tables are.
     """
 
-    def __init__(self, key: str, name: str, spec: AnyCorpus | None, numbers: bool = False) -> None:
-        """With `numbers`, a table's target may be one."""
-        self.key, self.name, self.spec, self.numbers = key, name, spec, numbers
-        self.prefix, self.weight = (spec.prefix, spec.weight) if spec else ("", None)
+    def __init__(self, key: str, name: str, spec: AnyCorpus | None, numeric_targets: bool = False) -> None:
+        self.key = key  # in the config, for messages
+        self.name = name
+        self.spec = spec
+        self.numeric_targets = numeric_targets
+        self.prefix = spec.prefix if spec else ""
+        self.weight = spec.weight if spec else None
         self._without_targets = False
         self._groups: list[tuple[Path, ...]] = []
         if isinstance(spec, TextFiles):
             self._groups = [*pair_files(key, *self.sides)]
         elif isinstance(spec, Table):
+            if spec.format:
+                format_by_name(key, spec.format)  # refuses an unknown one
             self._groups = self.find(spec.path)
         elif spec and (folder := hub.local_folder(spec)):
             inside = (path for path in sorted(folder.rglob("*")) if ".git" not in path.relative_to(folder).parts)
             self._groups = [(path,) for path in inside if path.is_file()]
 
     @property
+    def given_sides(self) -> tuple[Any, Any]:
+        """The `source` and `target` settings, each of which may be None."""
+        return (self.spec.source, self.spec.target) if self.spec else (None, None)
+
+    @property
     def sides(self) -> tuple[Any, Any]:
-        """Two files, or two columns."""
-        source, target = (getattr(self.spec, side) for side in ("source", "target"))
+        """The two files, or the two columns, to read."""
+        source, target = self.given_sides
         target = source if self._without_targets else target
         if source is None or target is None:
             raise SeqloomError(f"{self.key}.{'source' if source is None else 'target'}: is missing")
@@ -120,15 +135,17 @@ class Corpus:
 
     def read_files(self, table: Table, *files: Path) -> Iterable[Row]:
         [path] = files
-        form = table.format or _format_of(path) or "tsv"
-        if form == "parquet":
-            return self._cleaned(read_parquet(path, self.sides, self.numbers))
-        if form in ("json", "jsonl"):
-            return self._cleaned(read_records(path, table, self.sides, one_to_a_line=form == "jsonl"))
-        return self._cleaned(read_delimited(path, table, self.sides, form == "csv", every_row=self._without_targets))
+        file_format = format_by_name(self.key, table.format) if table.format else format_by_suffix(path)
+        request = TableRequest(
+            table=table,
+            columns=self.sides,
+            numeric_targets=self.numeric_targets,
+            keeps_blank_rows=self._without_targets,
+        )
+        return self._cleaned((file_format or FORMATS["tsv"]).read(path, request))
 
     def read_tables(self, name: str, tables: Iterable[pa.Table]) -> Iterable[Row]:
-        return self._cleaned(rows_of(name, tables, self.sides, self.numbers))
+        return self._cleaned(rows_of(name, tables, self.sides, self.numeric_targets))
 
     def clean(self, cell: str) -> str:
         return one_line(cell)
@@ -154,7 +171,7 @@ class Corpus:
 
     @property
     def names_files(self) -> bool:
-        """A data set's folder holds all its splits."""
+        """Whether `files` are just this corpus's. A data set's folder holds all its splits."""
         return not isinstance(self.spec, Dataset)
 
     @property
@@ -163,26 +180,27 @@ class Corpus:
 
     @cached_property
     def commit(self) -> str | None:
-        """Of a data set on the hub."""
-        on_hub = isinstance(self.spec, Dataset) and not hub.local_folder(self.spec)
-        return hub.find_commit(self.spec) if on_hub and isinstance(self.spec, Dataset) else None
+        """The commit of a data set on the hub."""
+        if isinstance(self.spec, Dataset) and not hub.local_folder(self.spec):
+            return hub.find_commit(self.spec)
+        return None
 
     @cached_property
     def shards(self) -> list[Shard]:
         return [Shard(shard.name, partial(self.checked, shard)) for shard in self._shards()]
 
     def checked(self, shard: Shard) -> Iterable[Row]:
-        """For a subclass that has more to say about a row."""
+        """A shard's rows. A subclass may check or tidy them."""
         return shard.read()
 
     def sources(self) -> Iterator[str]:
-        """Of a table that may have no targets, with one for every row."""
+        """A source for every row of a table, which need have no targets."""
         self._without_targets = True
         return (source for shard in self.shards for _, source, _ in shard.read())
 
     @staticmethod
     def is_table(path: Path) -> bool:
-        return _format_of(path) is not None
+        return format_by_suffix(path) is not None
 
     def _shards(self) -> list[Shard]:
         spec = self.spec
@@ -204,7 +222,7 @@ class Corpus:
 def open_corpora(
     config: DataConfig, open_one: Callable[[str, str, AnyCorpus | None], Corpus] = Corpus
 ) -> tuple[list[Corpus], list[Corpus]]:
-    """Those to train on, and those to validate on."""
+    """The training corpora, and the validation corpora."""
     if config.train is None:
         raise SeqloomError("no corpus: set data.train.source and data.train.target, or data.train.path")
 
@@ -214,11 +232,6 @@ def open_corpora(
 
     train = open_all("data.train", listed(config.train)) or [open_one("data.train", "1", None)]
     return train, open_all("data.valid", listed(config.valid))
-
-
-def _format_of(path: Path) -> str | None:
-    """The kind of table that a file's name says it is."""
-    return _FORMATS.get((path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower())
 
 
 def _read_synthetic() -> Iterator[Row]:

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from seqloom.config.data import Table
-from seqloom.data.sources.cells import Columns, Row, find_column
+from seqloom.data.sources.cells import Row, TableRequest, find_column
 from seqloom.data.text import MAX_LINE_BYTES, read_text, split_lines
-from seqloom.errors import SeqloomError
+from seqloom.utils.errors import SeqloomError
 
 Cells = Iterator[tuple[int, list[str]]]
 
@@ -18,11 +17,18 @@ _QUOTED_BY_A_WRITER = re.compile(r'"[^"]*(?:""[^"]*)+"')
 _ROWS_TO_JUDGE_QUOTING = 20
 
 
-def read_delimited(path: Path, table: Table, columns: Columns, is_csv: bool, every_row: bool = False) -> Iterator[Row]:
-    """With `every_row`, a table of one column keeps its blank lines, which are empty cells."""
-    delimiter = table.delimiter or ("," if is_csv else "\t")
+def read_tsv(path: Path, request: TableRequest) -> Iterator[Row]:
+    return _read_delimited(path, request, request.table.delimiter or "\t", bool(request.table.quoted))
+
+
+def read_csv(path: Path, request: TableRequest) -> Iterator[Row]:
+    return _read_delimited(path, request, request.table.delimiter or ",", request.table.quoted is not False)
+
+
+def _read_delimited(path: Path, request: TableRequest, delimiter: str, quoted: bool) -> Iterator[Row]:
+    table = request.table
+    columns = request.columns
     lines = split_lines(read_text(path, table.encoding), str(path))
-    quoted = is_csv if table.quoted is None else table.quoted
     cells = _quoted_cells(path, lines, delimiter) if quoted else _bare_cells(path, lines, delimiter, table.quoted)
     first = next((row for row in cells if any(map(str.strip, row[1]))), None)
     if first is None:
@@ -37,7 +43,7 @@ def read_delimited(path: Path, table: Table, columns: Columns, is_csv: bool, eve
 
     needed = max(source, target) + 1
     least = needed if table.ragged else max(needed, *(index + 1 for index, name in enumerate(names) if name))
-    keeps_lines = every_row and len(head) == 1
+    keeps_lines = request.keeps_blank_rows and len(head) == 1
     if keeps_lines and not has_header:
         yield from ((line, "", "") for line in range(1, number))
     for line, row in cells if has_header else chain([first], cells):
@@ -59,7 +65,7 @@ def read_delimited(path: Path, table: Table, columns: Columns, is_csv: bool, eve
 
 
 def _bare_cells(path: Path, lines: Iterator[str], delimiter: str, quoted: bool | None) -> Cells:
-    """A quote is text, as it is in crawled corpora."""
+    """Splits lines in which a quote is text, as it is in crawled corpora."""
     head = list(islice(lines, _ROWS_TO_JUDGE_QUOTING))
     filled = [cell.strip() for line in head for cell in line.split(delimiter) if cell.strip()]
     if quoted is None and filled and all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in filled):

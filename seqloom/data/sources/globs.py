@@ -5,11 +5,11 @@ import os
 import re
 from pathlib import Path
 
-from seqloom.errors import SeqloomError
+from seqloom.utils.errors import SeqloomError
 
 
 def find_files(key: str, path: Path) -> list[Path]:
-    """A name that exists is never taken for a pattern, nor is a folder above it."""
+    """The files that `path` names. A name that exists is never taken for a pattern, nor is a folder above it."""
     found = [path]
     if not path.exists():
         root = next(folder for folder in path.parents if folder.exists())
@@ -26,9 +26,11 @@ def find_files(key: str, path: Path) -> list[Path]:
 
 
 def pair_files(key: str, source: Path, target: Path) -> list[tuple[Path, Path]]:
-    """Shards belong together if their names differ from their fellows' in the same way."""
-    sources, targets = find_files(f"{key}.source", source), find_files(f"{key}.target", target)
-    ours, theirs = _by_own_part(sources), _by_own_part(targets)
+    """Pairs source and target shards, by the part of each name that differs from the other shards'."""
+    sources = find_files(f"{key}.source", source)
+    targets = find_files(f"{key}.target", target)
+    ours = _by_own_part(sources)
+    theirs = _by_own_part(targets)
     if len(sources) != len(targets):
         raise SeqloomError(f"{key}: {source} matches {len(sources)} files, and {target} matches {len(targets)}")
     for part, file in ours.items():

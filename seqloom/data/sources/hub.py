@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from seqloom.config.data import Dataset
 from seqloom.data.sources.columnar import BATCH_ROWS
-from seqloom.errors import SeqloomError, service_error
+from seqloom.utils.errors import SeqloomError, service_error
 
 
 def local_folder(spec: Dataset) -> Path | None:
@@ -22,7 +22,7 @@ def local_folder(spec: Dataset) -> Path | None:
 
 
 def find_commit(spec: Dataset) -> str:
-    """A full commit id needs no network, so a prepared corpus can be trained on without one."""
+    """The commit that the revision names. A full id needs no network, so a prepared corpus trains without one."""
     if spec.revision and re.fullmatch(r"[0-9a-f]{40}", spec.revision):
         return spec.revision
     from huggingface_hub import HfApi

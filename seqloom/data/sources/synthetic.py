@@ -38,7 +38,10 @@ def english(number: int) -> str:
     for size, name in ((1000, "thousand"), (100, "hundred")):
         if number >= size:
             count, rest = divmod(number, size)
-            return f"{_UNITS[count]} {name}" + (f"{' and' * (rest < 100)} {english(rest)}" if rest else "")
+            if not rest:
+                return f"{_UNITS[count]} {name}"
+            joint = " and " if rest < 100 else " "
+            return f"{_UNITS[count]} {name}{joint}{english(rest)}"
     tens, units = divmod(number, 10)
     return _UNITS[number] if number < 20 else _TENS[tens - 2] + (f"-{_UNITS[units]}" if units else "")
 
@@ -48,7 +51,10 @@ def chinese(number: int, leading: bool = True) -> str:
         if number >= size:
             count, rest = divmod(number, size)
             head = name if leading and 10 <= number < 20 else _DIGITS[count] + name
-            return head + ("零" * (rest < size // 10) + chinese(rest, leading=False) if rest else "")
+            if not rest:
+                return head
+            gap = "零" if rest < size // 10 else ""
+            return head + gap + chinese(rest, leading=False)
     return _DIGITS[number]
 
 
@@ -58,20 +64,25 @@ def _number(random: Random) -> tuple[str, str]:
 
 
 def _quantity(random: Random) -> tuple[str, str]:
-    number, thing = random.randrange(3, 10 ** random.choice((2, 3, 4))), random.choice(list(_THINGS))
+    number = random.randrange(3, 10 ** random.choice((2, 3, 4)))
+    thing = random.choice(list(_THINGS))
     return f"{english(number)} {thing}", chinese(number) + _THINGS[thing]
 
 
 def _date(random: Random) -> tuple[str, str]:
-    year, month, day = random.randint(1900, 2099), random.randint(1, 12), random.randint(1, 28)
+    year = random.randint(1900, 2099)
+    month = random.randint(1, 12)
+    day = random.randint(1, 28)
     spelled_year = "".join(_DIGITS[int(digit)] for digit in str(year))
     return f"{_MONTHS[month - 1]} {day}, {year}", f"{spelled_year}年{chinese(month)}月{chinese(day)}日"
 
 
 def _time(random: Random) -> tuple[str, str]:
-    weekday, daytime = random.choice(list(_WEEKDAYS)), random.choice(list(_DAYTIMES))
+    weekday = random.choice(list(_WEEKDAYS))
+    daytime = random.choice(list(_DAYTIMES))
     name, first, last = _DAYTIMES[daytime]
-    hour, minute = random.randint(first, last), random.randint(10, 59)
+    hour = random.randint(first, last)
+    minute = random.randint(10, 59)
     return (
         f"{weekday} {daytime} at {english(hour)} {english(minute)}",
         f"星期{_WEEKDAYS[weekday]}{name}{'两' if hour == 2 else chinese(hour)}点{chinese(minute)}分",

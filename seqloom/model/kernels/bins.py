@@ -8,37 +8,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqloom.batch import Bins, Ints, rounded_up, starts_of
+from seqloom.batch import Bins, Ints, round_up, starts_of
 
 Lengths = tuple[Ints, Ints]  # of the queries' and the keys' sentences
 Relative = Callable[[Tensor], Tensor]  # distances [...] -> biases [heads, ...]
 
 TILE = 128  # FlexAttention's block
 _CPU_WIDTH_STEP = 32  # two of its vectors. Softmax is several times slower on a row that ends in a part of one
-_LEAST_GPU_WIDTH = 64
-_COUNT_BITS, _LEAST_COUNT_STEP = 4, 2  # a GPU's number of bins is rounded up, since kernels and graphs serve one shape
+_MIN_GPU_WIDTH = 64
+# A GPU's number of bins is rounded up, since kernels and graphs serve one shape.
+_COUNT_BITS = 4
+_MIN_COUNT_STEP = 2
 
 
 def tight_bins(lengths: Lengths, heads: int) -> tuple[Bins, Bins]:
-    """For the CPU: each bin is as narrow as it can be, and its slots are [heads, width]."""
+    """The CPU's bins: each bin is as narrow as it can be, and its slots are [heads, width]."""
     places, widths = fill_bins(*lengths, _CPU_WIDTH_STEP)
     shapes = tuple((len(list(run)), width) for width, run in groupby(widths))
     return _both_sides(lengths, places, shapes, heads)
 
 
 def uniform_bins(lengths: Lengths) -> tuple[Bins, Bins]:
-    """For SDPA on a GPU: one width, which is a power of two, so that one kernel call serves all bins."""
-    longest = max(int(side.max(initial=_LEAST_GPU_WIDTH)) for side in lengths)
+    """The bins for SDPA on a GPU: one width, which is a power of two, so that one kernel call serves all bins."""
+    longest = max(int(side.max(initial=_MIN_GPU_WIDTH)) for side in lengths)
     width = 2 ** (longest - 1).bit_length()
     places, widths = fill_bins(*lengths, width)
-    return _both_sides(lengths, places, ((rounded_up(len(widths), _COUNT_BITS, _LEAST_COUNT_STEP), width),), 1)
+    return _both_sides(lengths, places, ((round_up(len(widths), _COUNT_BITS, _MIN_COUNT_STEP), width),), 1)
 
 
 def tiled_bins(lengths: Lengths) -> tuple[Bins, Bins]:
-    """For FlexAttention: one sequence, in which a bin is one tile, or a few for a longer sentence."""
+    """The bins for FlexAttention: one sequence, in which a bin is one tile, or a few for a longer sentence."""
     places, widths = fill_bins(*lengths, TILE)
     sizes = np.array(widths) // TILE
-    count = rounded_up(int(sizes.sum()), _COUNT_BITS, _LEAST_COUNT_STEP)
+    count = round_up(int(sizes.sum()), _COUNT_BITS, _MIN_COUNT_STEP)
     sizes = np.append(sizes, np.ones(count - sizes.sum(), sizes.dtype))
     tiles = np.repeat([starts_of(sizes), sizes], sizes, axis=1).astype(np.int32)
     return _both_sides(lengths, places, ((1, count * TILE),), 1, torch.from_numpy(tiles))

@@ -8,16 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqloom.batch import Bins
-from seqloom.model.dropout import dropped_out
 from seqloom.model.kernels.bins import Relative, additive_mask, bin_masks, pad, relative_square, unpad
-from seqloom.private import softmax_gradient
+from seqloom.model.kernels.dropout import dropped_out
+from seqloom.utils.private import softmax_gradient
 
 _WIDEST_MATMUL_BIN = 512  # above it, keeping every attention weight would take too much memory
 
 
 class CpuAttention:
+    """Batched matmuls over the bins of each width, or SDPA if they are very wide."""
+
     def __init__(self, queries: Bins, keys: Bins, causal: bool, dropout: float, relative: Relative | None) -> None:
-        self.queries, self.keys, self.dropout = queries, keys, dropout
+        self.queries = queries
+        self.keys = keys
+        self.dropout = dropout
         self.masks = bin_masks(queries, keys, causal)
         self.relative = relative_square(relative, queries)
         self._biases: list[Tensor] = []
@@ -75,7 +79,9 @@ class _MatmulAttention(torch.autograd.Function):
         biases: list[Tensor],
         dropout: float,
     ) -> Tensor:
-        attended, weights, kept = torch.empty_like(query), [], []
+        attended = torch.empty_like(query)
+        weights = []
+        kept = []  # the weights after dropout
         for bias, q, k, v, out in _in_step(biases, query, key, value, attended):
             weights.append(torch.baddbmm(bias, q, k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1))
             kept.append(dropped_out(weights[-1], dropout) if dropout else weights[-1])
@@ -87,11 +93,13 @@ class _MatmulAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None, None, None]:
         query, key, value, relative, *squares = ctx.saved_tensors
-        weights, after_dropout = squares[: len(squares) // 2], iter(squares[len(squares) // 2 :])
+        weights = squares[: len(squares) // 2]
+        after_dropout = iter(squares[len(squares) // 2 :])
         grads = torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
         d_relative = torch.zeros_like(relative) if ctx.needs_input_grad[3] else None
         for weight, q, k, v, d_out, d_q, d_k, d_v in _in_step(weights, query, key, value, grad, *grads):
-            torch.bmm((kept := next(after_dropout)).mT, d_out, out=d_v)
+            kept = next(after_dropout)
+            torch.bmm(kept.mT, d_out, out=d_v)
             if ctx.dropout:
                 d_scores = (d_out @ v.mT).mul_(kept)
                 d_scores.addcmul_(weight, d_scores.sum(-1, keepdim=True), value=-1)
@@ -109,5 +117,6 @@ def _in_step(squares: list[Tensor], *flat: Tensor) -> Iterator[tuple[Tensor, ...
     """Each of `squares` [bins * heads, width, width], with the rows of each flat tensor that belong to it."""
     start = 0
     for square in squares:
-        rows = slice(start, start := start + square.shape[:2].numel())
+        rows = slice(start, start + square.shape[:2].numel())
+        start = rows.stop
         yield square, *(x[rows].unflatten(0, square.shape[:2]) for x in flat)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from seqloom.device import backend_of
-from seqloom.private import addmm_relu, copy_each, relu_gradient
+from seqloom.utils.private import addmm_relu, foreach_copy, relu_gradient
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,8 @@ class WeightCasts:
         self._parameters: list[Tensor] = []
         self._copies: list[Tensor] = []
         for layers in groups:
-            first, sizes = layers[0], [layer.out_features for layer in layers]
+            first = layers[0]
+            sizes = [layer.out_features for layer in layers]
             device = first.weight.device
             weight = torch.zeros(sum(sizes), first.in_features, dtype=dtype, device=device)
             bias = torch.zeros(sum(sizes), dtype=dtype, device=device)
@@ -49,7 +50,7 @@ class WeightCasts:
     def refresh(self) -> None:
         """Call this after the weights change, and before the next forward pass."""
         if self._copies:
-            copy_each(self._copies, self._parameters)
+            foreach_copy(self._copies, self._parameters)
 
 
 def fused_linear(
@@ -58,7 +59,9 @@ def fused_linear(
     """[tokens, inputs] -> [tokens, the outputs of all `layers`]."""
     parameters = [each for layer in layers for each in (layer.weight, layer.bias)]
     has_epilogues = fused.has_epilogues and not torch.compiler.is_compiling()  # the compiler has its own
-    options = _Options([layer.out_features for layer in layers], relu, has_epilogues, triton)
+    options = _Options(
+        sizes=[layer.out_features for layer in layers], relu=relu, has_epilogues=has_epilogues, triton=triton
+    )
     return _FusedLinear.apply(x.to(fused.weight.dtype), fused.weight, fused.bias, options, *parameters)
 
 

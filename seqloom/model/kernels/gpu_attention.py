@@ -10,7 +10,7 @@ from torch import Tensor
 
 from seqloom.batch import Bins, Packed
 from seqloom.model.kernels.bins import TILE, Relative, additive_mask, bin_masks, pad, relative_square, sees, unpad
-from seqloom.private import flash_attention, with_sizes_apart
+from seqloom.utils.private import flash_attention, without_duck_sizing
 
 
 class FlashAttention:
@@ -18,7 +18,7 @@ class FlashAttention:
 
     def __init__(self, queries: Packed, keys: Packed, causal: bool) -> None:
         self.offsets = queries.offsets, keys.offsets
-        self.bounds = queries.bound, keys.bound
+        self.bounds = queries.length_bound, keys.length_bound
         self.causal = causal
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -45,20 +45,23 @@ class SdpaAttention:
         relative: Relative | None,
         dtype: torch.dtype,
     ) -> None:
-        self.queries, self.keys = queries, keys
-        self.drops, self.dropout = dropout is not None, dropout or 0.0
+        self.queries = queries
+        self.keys = keys
+        self.has_dropout = dropout is not None
+        self.dropout = dropout or 0.0
         [mask] = bin_masks(queries, keys, causal)
         self.bias = additive_mask(mask, relative_square(relative, queries), dtype)  # once, for all layers
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # Under torch.compile, each new dropout probability would be compiled anew.
-        attend = torch.compiler.disable(self._attend) if torch.compiler.is_compiling() and self.drops else self._attend
-        return attend(query, key, value)
+        if torch.compiler.is_compiling() and self.has_dropout:
+            return torch.compiler.disable(self._attend)(query, key, value)
+        return self._attend(query, key, value)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         count = len(self.bias)
         inputs = _into_bins(query, key, value, self.queries, self.keys, count)
-        attended = F.scaled_dot_product_attention(*inputs, self.bias, self.dropout if self.drops else 0.0)
+        attended = F.scaled_dot_product_attention(*inputs, self.bias, self.dropout if self.has_dropout else 0.0)
         return _out_of_bins(attended, self.queries)
 
 
@@ -68,8 +71,10 @@ class FlexAttention:
     def __init__(self, queries: Bins, keys: Bins, causal: bool, relative: Relative | None, bound: int) -> None:
         from torch.nn.attention.flex_attention import BlockMask  # it loads the compiler, which takes seconds
 
-        self.queries, self.keys = queries, keys
-        query_sentences, key_sentences = queries.sentences, keys.sentences
+        self.queries = queries
+        self.keys = keys
+        query_sentences = queries.sentences
+        key_sentences = keys.sentences
 
         def mask_mod(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             visible = sees(query_sentences[query], key_sentences[key])
@@ -111,7 +116,7 @@ def _relative_score_mod(relative: Relative, bound: int, device: torch.device) ->
 def _compiled_flex_attention() -> Callable[..., Any]:
     from torch.nn.attention.flex_attention import flex_attention
 
-    return with_sizes_apart(torch.compile(flex_attention, dynamic=True, fullgraph=True))
+    return without_duck_sizing(torch.compile(flex_attention, dynamic=True, fullgraph=True))
 
 
 def _into_bins(

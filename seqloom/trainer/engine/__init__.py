@@ -1,7 +1,6 @@
-"""One update on any hardware. Every call to Accelerate, DeepSpeed and torch.distributed is in this package."""
+"""One update on any hardware. A strategy (`ddp`, `zero` or `cuda_graphs`) spreads it over the ranks."""
 
+from seqloom.trainer.engine.engine import Engine, EngineState, StepResult
 from seqloom.trainer.engine.hardware import Hardware, resolve_hardware
-from seqloom.trainer.engine.ranks import Ranks
-from seqloom.trainer.engine.update import Engine, Outcome
 
-__all__ = ["Engine", "Hardware", "Outcome", "Ranks", "resolve_hardware"]
+__all__ = ["Engine", "EngineState", "Hardware", "StepResult", "resolve_hardware"]

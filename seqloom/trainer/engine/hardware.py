@@ -11,11 +11,11 @@ import torch
 
 from seqloom.config import HardwareConfig, ModelConfig, RunConfig
 from seqloom.device import TRITON_NEEDS, backend_of
-from seqloom.errors import SeqloomError
-from seqloom.model.attention import attention_unsupported_reason
-from seqloom.trainer.engine.launcher import reconcile
+from seqloom.model.kernels.attention import attention_unsupported_reason
+from seqloom.trainer.distributed import Ranks
+from seqloom.trainer.distributed.launcher import reconcile
 from seqloom.trainer.engine.memory import parameter_count, state_bytes, token_bytes, validates_a_copy
-from seqloom.trainer.engine.ranks import Ranks
+from seqloom.utils.errors import SeqloomError
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _STAGES = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3}  # cheapest first
@@ -28,12 +28,15 @@ _SUITABLE_STRATEGIES = {
 }
 _USABLE_SHARE = 0.8  # the rest is for the loss's chunks, communication buffers and fragmentation
 # On a CPU, a micro-batch is large enough once the work on the weights, which each one repeats, is small beside it.
-_CPU_ACTIVATION_BYTES, _CPU_MICRO_TOKENS = 768 * 2**20, 5120
-_LEAST_MICRO_TOKENS = 1024
+_CPU_ACTIVATION_BYTES = 768 * 2**20
+_CPU_MICRO_TOKENS = 5120
+_MIN_MICRO_TOKENS = 1024
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The `hardware` settings, resolved for these ranks."""
+
     settings: HardwareConfig  # with no `auto` left
     asked: HardwareConfig  # by the config and the launcher
     memory: float = 0  # bytes, on the smallest device
@@ -50,7 +53,7 @@ class Hardware:
 
     @property
     def portable_settings(self) -> HardwareConfig:
-        """For a run's config.yaml. The choices that suit only this card stay `auto`, so the file works on any other."""
+        """The settings for a run's config.yaml. Those that suit only this card stay `auto`, so it works on any."""
         keys = "device", "trial", "attention", "triton", "compile", "cuda_graphs"
         return self.settings.model_copy(update={key: getattr(self.asked, key) for key in keys})
 
@@ -59,9 +62,14 @@ class Hardware:
 
 
 def resolve_hardware(config: RunConfig, ranks: Ranks, earlier: Mapping[str, bool] | None = None) -> Hardware:
-    """All ranks must plan alike, so the weakest device decides. `earlier` is the `bf16` of the run's last start."""
+    """Resolves the `auto` hardware settings: precision, strategy, attention kernel and micro-batch size.
+
+    All ranks must plan alike, so the weakest device decides. `earlier` is the `bf16` of the run's last start.
+    """
     request = ranks.on_each(lambda: reconcile(config))[0]
-    asked, device, backend = request.hardware, ranks.device, backend_of(ranks.device)
+    asked = request.hardware
+    device = ranks.device
+    backend = backend_of(device)
     own_memory = asked.memory_gb * 2**30 if asked.memory_gb else backend.total_memory(device, ranks.on_this_machine)
     memory = min(ranks.gather(own_memory))
     bf16: dict[str, bool] = {}
@@ -77,7 +85,7 @@ def resolve_hardware(config: RunConfig, ranks: Ranks, earlier: Mapping[str, bool
     _refuse_unsupported(config.model, asked, settings)
     if settings.strategy != "ddp" and not find_spec("deepspeed"):
         raise SeqloomError(f"{settings.strategy} needs DeepSpeed: install seqloom's `deepspeed` extra")
-    return Hardware(settings, asked, memory, request.tuning, bf16)
+    return Hardware(settings=settings, asked=asked, memory=memory, tuning=request.tuning, bf16=bf16)
 
 
 def choose(
@@ -94,7 +102,7 @@ def choose(
     }
     asked = asked.model_copy(update={key: value for key, value in cautious.items() if getattr(asked, key) == "auto"})
     parameters = parameter_count(config)
-    least = _LEAST_MICRO_TOKENS if asked.micro_tokens == "auto" else asked.micro_tokens
+    least = _MIN_MICRO_TOKENS if asked.micro_tokens == "auto" else asked.micro_tokens
     for strategy in _strategies(asked):
         settings = asked.model_copy(update={"strategy": strategy})
         activations = min(least, 3 * config.train.batch_tokens) * token_bytes(config, settings)
@@ -113,10 +121,12 @@ def choose(
 
 
 def calculated_micro_tokens(config: RunConfig, settings: HardwareConfig, ranks: int, memory: float) -> int:
-    room, token = _room(config, settings, ranks, memory), token_bytes(config, settings)
+    """The largest micro-batch that should fit beside the weights and the optimizer state."""
+    room = _room(config, settings, ranks, memory)
+    token = token_bytes(config, settings)
     if not backend_of(torch.device(settings.device)).is_accelerator:
         room = min(room, max(_CPU_ACTIVATION_BYTES, _CPU_MICRO_TOKENS * token))
-    return max(1, int(room / token) // _LEAST_MICRO_TOKENS) * _LEAST_MICRO_TOKENS
+    return max(1, int(room / token) // _MIN_MICRO_TOKENS) * _MIN_MICRO_TOKENS
 
 
 def unsupported_reason(key: str, model: ModelConfig, settings: HardwareConfig) -> str | None:
@@ -155,14 +165,14 @@ def _room(config: RunConfig, settings: HardwareConfig, ranks: int, memory: float
     return _USABLE_SHARE * memory - state_bytes(parameter_count(config), settings, ranks, bool(config.train.ema))
 
 
-def use_repeatable_kernels(until_done: ExitStack) -> None:
-    until_done.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+def use_deterministic_kernels(exit_stack: ExitStack) -> None:
+    exit_stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
 
 
 def _strategies(asked: HardwareConfig) -> list[str]:
-    """Those that suit the other settings, cheapest first."""
+    """The strategies that suit the other settings, cheapest first."""
     names: list[str] = list(_STAGES) if asked.strategy == "auto" else [asked.strategy]
     for key, suits in _SUITABLE_STRATEGIES.items():
         if getattr(asked, key):

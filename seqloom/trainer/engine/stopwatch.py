@@ -21,5 +21,6 @@ class Stopwatch:
 
     def read(self) -> float:
         """The seconds since the last reading. The device must have finished that work."""
-        laps, self._laps = self._laps, []
-        return sum(lap() for lap in laps)
+        seconds = sum(lap() for lap in self._laps)
+        self._laps.clear()
+        return seconds

@@ -19,20 +19,25 @@ from accelerate import DeepSpeedPlugin
 from accelerate.utils import patch_environment
 from torch import Tensor
 
-from seqloom import private
 from seqloom.batch import Batch
+from seqloom.trainer.distributed import Ranks
+from seqloom.trainer.distributed.accelerator import start_accelerator
 from seqloom.trainer.engine.hardware import Hardware
-from seqloom.trainer.engine.optim import Shard
-from seqloom.trainer.engine.ranks import Ranks
-from seqloom.trainer.engine.strategy import Apply, Objective, Weights, learning, start_accelerator
+from seqloom.trainer.engine.strategy import Objective, StepShards, Weights, trainable_parameters
+from seqloom.trainer.optim import Shard
+from seqloom.utils import private
 
 # DeepSpeed's default buffers take 2 GB each, whatever the model's size.
-_BUFFER_SHARE, _LEAST_BUFFER_VALUES, _MOST_BUFFER_VALUES = 32, 10**6, 2 * 10**8
+_BUFFERS_PER_MODEL = 32
+_MIN_BUFFER_VALUES = 10**6
+_MAX_BUFFER_VALUES = 2 * 10**8
 _BUFFER_ALIGNMENT = 64  # values. Stages 1 and 2 refuse an odd size
 
 
-class Zero:
-    recordings = 0
+class ZeroStrategy:
+    """Shards the optimizer state (stage 1), the gradients too (2), and the weights too (3)."""
+
+    graph_captures = 0
 
     def __init__(
         self,
@@ -41,14 +46,15 @@ class Zero:
         hardware: Hardware,
         parameters: int,
         ranks: Ranks,
-        until_done: ExitStack,
+        exit_stack: ExitStack,
     ) -> None:
-        self._deepspeed = _start_deepspeed(ranks, until_done)
+        self._deepspeed = _start_deepspeed(ranks, exit_stack)
         config = deepspeed_config(hardware, parameters)
         sharded = hardware.zero_stage == 3
         with self._deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32) if sharded else nullcontext():
             objective = build()
-        self._model, self._device = objective.model, ranks.device
+        self._model = objective.model
+        self._device = ranks.device
         self.gradient_divisor = ranks.count
         if weights:
             for name, parameter in self._model.named_parameters():
@@ -56,13 +62,13 @@ class Zero:
                     if ranks.is_main or not sharded:
                         parameter.data.copy_(weights(name))
 
-        groups = _in_groups(learning(objective).values(), config["zero_optimization"]["sub_group_size"])
+        groups = _in_groups(trainable_parameters(objective).values(), config["zero_optimization"]["sub_group_size"])
         self._callback = _Callback(groups)
         with patch_environment(ACCELERATE_CONFIG_DS_FIELDS=""):  # they have been read into `hardware`
             plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
-        accelerator = start_accelerator(until_done, deepspeed_plugin=plugin)
+        accelerator = start_accelerator(exit_stack, deepspeed_plugin=plugin)
         self._engine, _ = accelerator.prepare(objective, self._callback)
-        until_done.push(self._release)
+        exit_stack.push(self._release)
         self.zero_stage: int = self._engine.zero_optimization_stage()
         zero = self._engine.optimizer
         places = {
@@ -73,22 +79,24 @@ class Zero:
             for parameter in group
         }
         self.shards = [
-            Shard(name, private.whole_shape(each), *places[each]) for name, each in learning(self._model).items()
+            Shard(name, private.whole_shape(each), *places[each])
+            for name, each in trainable_parameters(self._model).items()
         ]
 
-    def accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
-        self._engine.set_gradient_accumulation_boundary(last)
+    def accumulate(self, batch: Batch, loss_weight: float, is_last: bool) -> Tensor:
+        self._engine.set_gradient_accumulation_boundary(is_last)
         loss, sums = self._engine(batch.to(self._device))
-        self._engine.backward(loss * weight)
+        self._engine.backward(loss * loss_weight)
         return sums
 
-    def step(self, apply: Apply) -> Tensor:
+    def step(self, step_shards: StepShards) -> Tensor:
         norm = torch.tensor(inf)  # if it is not finite, DeepSpeed does not call back
 
         def update(partition: Tensor) -> None:
             nonlocal norm
             norm = private.gradient_norm(self._engine.optimizer)
-            apply([shard for shard in self.shards if shard.holder is partition], norm.to(partition.device))
+            shards = [shard for shard in self.shards if shard.holder is partition]
+            step_shards(shards, norm.to(partition.device))
 
         self._callback.update = update
         self._engine.step()
@@ -105,12 +113,12 @@ class Zero:
             self._engine.destroy()
 
     def _gathered(self, parameter: Tensor, **options: int) -> AbstractContextManager[None]:
-        """Does nothing below stage 3."""
+        """All-gathers a parameter for the length of the context. Below stage 3 it is whole already."""
         return self._deepspeed.zero.GatheredParameters([parameter], **options)
 
 
 class _Callback(torch.optim.Optimizer):
-    """DeepSpeed swaps an optimizer's parameters for flat fp32 partitions, and steps it on one at a time."""
+    """Calls our optimizer. DeepSpeed swaps its parameters for flat fp32 partitions, and steps one at a time."""
 
     update: Callable[[Tensor], None]
 
@@ -123,7 +131,7 @@ class _Callback(torch.optim.Optimizer):
 
 
 def _in_groups(parameters: Iterable[Tensor], values: int) -> list[list[Tensor]]:
-    """DeepSpeed makes passing copies of a group at a time, so small groups keep its peak memory low."""
+    """DeepSpeed makes temporary copies of a group at a time, so small groups keep its peak memory low."""
     groups: dict[int, list[Tensor]] = {}
     before = 0
     for parameter in parameters:
@@ -133,7 +141,7 @@ def _in_groups(parameters: Iterable[Tensor], values: int) -> list[list[Tensor]]:
 
 
 def deepspeed_config(hardware: Hardware, parameters: int) -> dict[str, Any]:
-    values = min(max(parameters // _BUFFER_SHARE, _LEAST_BUFFER_VALUES), _MOST_BUFFER_VALUES)
+    values = min(max(parameters // _BUFFERS_PER_MODEL, _MIN_BUFFER_VALUES), _MAX_BUFFER_VALUES)
     values -= values % _BUFFER_ALIGNMENT
     zero: dict[str, Any] = {
         "stage": hardware.zero_stage,
@@ -161,10 +169,10 @@ def deepspeed_config(hardware: Hardware, parameters: int) -> dict[str, Any]:
     }
 
 
-def _start_deepspeed(ranks: Ranks, until_done: ExitStack) -> ModuleType:
+def _start_deepspeed(ranks: Ranks, exit_stack: ExitStack) -> ModuleType:
     os.environ["DS_ACCELERATOR"] = ranks.device.type
     if "WORLD_SIZE" not in os.environ:  # a process started without a launcher is a group of one
-        until_done.enter_context(patch_environment(RANK=0, LOCAL_RANK=0, WORLD_SIZE=1))
+        exit_stack.enter_context(patch_environment(RANK=0, LOCAL_RANK=0, WORLD_SIZE=1))
     if not dist.is_initialized():
         dist.init_process_group(
             dist.get_default_backend_for_device(ranks.device), store=dist.HashStore(), rank=0, world_size=1

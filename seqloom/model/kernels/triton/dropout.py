@@ -1,4 +1,4 @@
-"""Dropout, with the activation before it or the skip connection after it, in one pass over memory.
+"""Dropout, with the activation before it or the residual connection after it, in one pass over memory.
 
 No mask is kept. The backward pass draws it again from the same seed.
 """
@@ -21,29 +21,29 @@ def fused_dropout(
     rate: Tensor | None,
     activation: str = "identity",
     factor: Tensor | None = None,
-    onto: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """onto + dropout(activation(x) * factor), each [tokens, width]. `rate` is a tensor, or None for no dropout."""
-    return _FusedDropout.apply(x, factor, onto, rate, activation)
+    """residual + dropout(activation(x) * factor), each [tokens, width]. `rate` is a tensor, or None for no dropout."""
+    return _FusedDropout.apply(x, factor, residual, rate, activation)
 
 
 class _FusedDropout(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, factor: Tensor | None, onto: Tensor | None, rate: Tensor | None, activation: str
+        ctx: Any, x: Tensor, factor: Tensor | None, residual: Tensor | None, rate: Tensor | None, activation: str
     ) -> Tensor:
         if x.stride(1) != 1 or (factor is not None and factor.stride() != x.stride()):
             x = x.contiguous()
             factor = None if factor is None else factor.contiguous()
-        onto = None if onto is None else onto.contiguous()
+        residual = None if residual is None else residual.contiguous()
         # Drawn on the device by torch's generator, which gives each replay of a CUDA graph a new one.
         seed = None if rate is None else torch.randint(2**62, (), device=x.device)
-        output = x.new_empty(x.shape, dtype=x.dtype if onto is None else onto.dtype)
+        output = x.new_empty(x.shape, dtype=x.dtype if residual is None else residual.dtype)
         constants = {"WIDTH": x.shape[1], "STRIDE": x.stride(0), "ACTIVATION": activation}
-        _dropout_forward[_grid(x)](x, factor, onto, output, rate, seed, len(x), **constants, **BLOCKS)
+        _dropout_forward[_grid(x)](x, factor, residual, output, rate, seed, len(x), **constants, **BLOCKS)
 
-        ctx.activation, ctx.dtype, ctx.adds = activation, x.dtype, onto is not None
-        if activation == "relu" and factor is None and onto is None:
+        ctx.activation, ctx.dtype, ctx.adds = activation, x.dtype, residual is not None
+        if activation == "relu" and factor is None and residual is None:
             # Its output is above zero exactly where a gradient passes, and the next layer keeps it anyway.
             ctx.save_for_backward(output, None, rate, None)
         else:
@@ -119,7 +119,7 @@ def _places(
 def _dropout_forward(
     x: tl.tensor,
     factor: tl.tensor,
-    onto: tl.tensor,
+    residual: tl.tensor,
     output: tl.tensor,
     rate: tl.tensor,
     seed: tl.tensor,
@@ -136,8 +136,8 @@ def _dropout_forward(
         y *= tl.load(factor + strided, inside).to(tl.float32)
     if rate is not None:
         y = _dropped(y, rate, seed, BLOCK)
-    if onto is not None:
-        y += tl.load(onto + dense, inside).to(tl.float32)
+    if residual is not None:
+        y += tl.load(residual + dense, inside).to(tl.float32)
     tl.store(output + dense, y, inside)
 
 

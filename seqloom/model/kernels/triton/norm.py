@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm. The backward pass reads its tensors once, for all three gradients and the skip connection."""
+"""LayerNorm and RMSNorm. The backward pass reads its tensors once, for all three gradients and the residual."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ FORWARD_BLOCKS = {"VALUES": 2048, "num_warps": 4}
 BACKWARD_BLOCKS = {"VALUES": 2048, "num_warps": 4, "PROGRAMS": 512}  # each sums the weight's gradient over its rows
 
 
-def norm_with_skip(
+def norm_with_residual(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """x [tokens, d_model] -> x itself, and its norm in `dtype`. With a `bias` it is LayerNorm, and else RMSNorm."""

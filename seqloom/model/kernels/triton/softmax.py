@@ -8,7 +8,7 @@ BLOCKS = {"BLOCK": 8192, "num_warps": 16}
 
 
 def softmax_gradient(logits: Tensor, labels: Tensor, label_share: Tensor, found: Tensor) -> None:
-    """As `loss.plain_softmax_gradient`. The rows of `logits` may lie further apart than their length."""
+    """As `chunked_loss.plain_softmax_gradient`. The rows of `logits` may lie further apart than their length."""
     rows, classes = logits.shape
     block = min(BLOCKS["BLOCK"], triton.next_power_of_2(classes))
     warps = max(1, BLOCKS["num_warps"] * block // BLOCKS["BLOCK"])

@@ -1,0 +1,1 @@
+"""Weights & Biases. Every call to its client is in this package, and none of its failures stops training."""
