@@ -223,6 +223,7 @@ deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.processes
 def test_deepspeed_overlaps_never_synchronises_for_its_timer_and_is_freed(tmp_path, corpus, monkeypatch):
     """With 32 * 1,000,001 parameters, its buckets would be of an odd size."""
     monkeypatch.setattr("seqloom.trainer.engine.engine.parameter_count", lambda _: 32 * 1_000_001)

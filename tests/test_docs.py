@@ -57,7 +57,14 @@ def home(pairs, trained, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.stem)
+def pages_with_commands():
+    for page in PAGES:
+        names = {words[0] for words in commands(page)}
+        if names:  # `doctor` starts two ranks
+            yield pytest.param(page, id=page.stem, marks=[pytest.mark.processes] if "doctor" in names else [])
+
+
+@pytest.mark.parametrize("page", list(pages_with_commands()))
 def test_the_commands_run(home, trained, tmp_path, monkeypatch, page):
     monkeypatch.chdir(shutil.copytree(home, tmp_path / "home"))
     if page.stem != "README":  # which trains it

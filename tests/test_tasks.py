@@ -120,6 +120,7 @@ def test_every_task_is_one_experiment_on_any_layout_and_resumes_bit_for_bit(argu
         assert_same_run(tmp_path / f"{task}-resumed", tmp_path / f"{task}-noisy")
 
 
+@pytest.mark.processes
 @each_task
 def test_the_other_commands_serve_it(arguments, runs, tmp_path, task, capsys):
     preset, *settings = arguments(task, tmp_path)
