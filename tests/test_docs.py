@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 from examples import write_examples
@@ -15,6 +16,7 @@ from seqloom.launch.cli import app
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 QUICK = ["train.steps=2", "train.batch_tokens=128", "data.vocab_size=400", "data.max_length=48", "wandb.mode=disabled"]
 PLACEHOLDERS = {r" \[[^ ]*[^]]*\]…?(?= |$)": "", "MODEL…?": "runs/demo", "CONFIG": "tiny", "google-t5/t5-small": "t5"}
+PLACEHOLDERS[r"(?<=yaml) train\.minutes=2"] = ""
 
 
 def blocks(page, language):
@@ -67,13 +69,23 @@ def pages_with_commands():
 @pytest.mark.parametrize("page", list(pages_with_commands()))
 def test_the_commands_run(home, trained, tmp_path, monkeypatch, page):
     monkeypatch.chdir(shutil.copytree(home, tmp_path / "home"))
-    if page.stem != "README":  # which trains it
+    if page.stem not in ("README", "tutorial"):  # these train it
         shutil.copytree(trained, "runs/en-de")
+    if page.stem == "tutorial":
+        Path("en-de.yaml").write_text(blocks(page, "yaml")[0])
     for words in commands(page):
         result = CliRunner().invoke(app, words, catch_exceptions=False)
         assert result.exit_code == 0, (words, result.output)
-    for code in blocks(page, "python") * (page.stem != "training"):  # that one is the demo, which the slow tier runs
-        exec(code, {})
+    if page.stem != "training":  # its code trains the demo, which the slow tier does
+        for code in blocks(page, "python"):
+            exec(code, {})
+
+
+def test_the_walk_through_the_model_prints_what_it_says(capsys):
+    code = "\n".join(blocks(ROOT / "docs/model.md", "python"))
+    exec(code, {})
+    promised = re.findall(r"^print\(.*  # (.*)$", code, re.MULTILINE)
+    assert capsys.readouterr().out.splitlines() == promised != []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
