@@ -17,7 +17,7 @@ from seqloom.data.tokenizers.pretrained import PretrainedTokenizer
 from seqloom.data.tokenizers.subword import SPECIAL_IDS, SubwordTokenizer
 from seqloom.data.vocabulary import Vocabulary
 from seqloom.inference.model_folder import CONFIG, load_weights, with_weights
-from seqloom.interop.families import FAMILIES, MARIAN, PEGASUS, T5, Family
+from seqloom.interop.families import FAMILIES, T5, Family
 from seqloom.model.positions import sinusoids
 from seqloom.model.transformer import Transformer
 from seqloom.tasks import TrainedModel
@@ -141,7 +141,7 @@ def _take_tables(
     shared = state.pop(family.shared or "", None)
     own = {role: state.pop(name, None) for role, name in family.tables.items()}
     has_input_table = shared is not None or own["target"] is not None
-    if family in (MARIAN, PEGASUS) and has_input_table and settings.get("tie_word_embeddings", True):
+    if family.has_stale_output and has_input_table and settings.get("tie_word_embeddings", True):
         own["output"] = None  # old OPUS-MT files have a stale one, which their transformers never used
     fallbacks = {
         "source": [shared, own["target"], own["output"]],

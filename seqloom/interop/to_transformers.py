@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from seqloom.inference.model_folder import CONFIG, WEIGHTS, save_tensors
-from seqloom.interop.families import FAMILIES, MARIAN, PEGASUS, T5, T5GEMMA, Family
+from seqloom.interop.families import FAMILIES, Family
 from seqloom.interop.positions import max_positions
 from seqloom.model.positions import sinusoids
 from seqloom.tasks.translation import TranslationModel, longest_target, writes_unknown
@@ -110,11 +110,11 @@ def _weights(family: Family, trained: TranslationModel) -> dict[str, Tensor]:
         return value.detach() * factor + shift
 
     ours = {name: value for name, value in model.state_dict().items() if not name.startswith("embeddings.")}
-    if family in (MARIAN, PEGASUS):  # they always have biases
+    if family.always_has_biases:
         linear = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
         ours = {f"{name}.bias": torch.zeros(module.out_features) for name, module in linear.items()} | ours
         ours["output_bias"] = ours.get("output_bias", torch.zeros(model.vocab_size))[None, model.first_class :]
-    if family is PEGASUS and config.positions == "sinusoidal":
+    if family.stores_sinusoids and config.positions == "sinusoidal":
         table = sinusoids(torch.arange(max_positions(trained.model)), config.d_model)
         ours |= {f"{stack}.positions.table.weight": table for stack in ("encoder", "decoder")}
     weights = {family.weight_name(name, config): converted(name, value) for name, value in ours.items()}
@@ -123,7 +123,7 @@ def _weights(family: Family, trained: TranslationModel) -> dict[str, Tensor]:
     if config.tie_embeddings is True:
         del names["output"]
     if family.shared and trained.vocabulary.is_joint:
-        keeps_one = config.tie_embeddings is True or family is T5
+        keeps_one = config.tie_embeddings is True or family.always_ties_inputs
         names = {role: name for role, name in names.items() if role == "output" or not keeps_one}
         weights[family.shared] = converted("target", model.embedding("target").weight)
     weights |= {name: converted(role, model.embedding(role).weight) for role, name in names.items()}
@@ -138,13 +138,7 @@ def _settings(family: Family, trained: TranslationModel, special: dict[str, int]
     settings = {"model_type": family.model_type, "architectures": [family.architecture], "is_encoder_decoder": True}
     settings |= {key: len(getattr(vocabulary, side)) - model.first_class for key, side in family.size_keys.items()}
     settings |= {"tie_word_embeddings": config.tie_embeddings is True, "source_prefixes": vocabulary.prefixes}
-    if family is T5GEMMA:
-        each = {**special, "max_position_embeddings": max_positions(trained.model)}
-        settings |= {f"{stack}.{key}": value for stack in ("encoder", "decoder") for key, value in each.items()}
-    elif family is not T5:
-        settings |= {"max_position_embeddings": max_positions(trained.model), "forced_eos_token_id": None}
-    if family is MARIAN:
-        settings["share_encoder_decoder_embeddings"] = vocabulary.is_joint
+    settings |= family.export_settings(special, max_positions(model), vocabulary.is_joint)
     return settings | special | family.layer_settings(config)
 
 

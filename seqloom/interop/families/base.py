@@ -38,6 +38,12 @@ class Family:
     size_keys: Mapping[str, str] = field(default_factory=lambda: {"vocab_size": "source"})
     # Its weight is ours times the first number, plus the second.
     conversion: Callable[[str, ModelConfig], tuple[float, float]] = lambda name, config: (1, 0)
+    # Further keys of an export's config.json, from its special tokens' keys, its most positions and `is_joint`.
+    export_settings: Callable[[Settings, int, bool], Settings] = lambda special, positions, is_joint: {}
+    always_has_biases: bool = False  # so an export of a model without them gets zeros
+    stores_sinusoids: bool = False  # as a table among its weights
+    always_ties_inputs: bool = False  # so `shared` alone holds both input tables
+    has_stale_output: bool = False  # its old files may hold an unused output table beside a tied one
 
     def weight_name(self, ours: str, config: ModelConfig) -> str:
         """Its name for one of our weights."""

@@ -17,6 +17,8 @@ def _bart_like(model_type: str, architecture: str, **takes: tuple[Any, ...]) -> 
         "activations": {"relu": ("relu",), "gelu": ("gelu",), "swish": ("swish", "silu")},
         "constants": lambda config: {},
         "defaults": {"scale_embedding": False, "activation_function": "gelu"},
+        "always_has_biases": True,
+        "has_stale_output": True,
         "shared": "model.shared.weight",
         "tables": {
             "source": "model.encoder.embed_tokens.weight",
@@ -41,10 +43,20 @@ def _bart_like(model_type: str, architecture: str, **takes: tuple[Any, ...]) -> 
     }
 
 
+def _export_settings(positions: int) -> dict[str, Any]:
+    return {"max_position_embeddings": positions, "forced_eos_token_id": None}
+
+
 MARIAN = Family(
     **_bart_like("marian", "MarianMTModel", norm=("post",), positions=("sinusoidal",)),
     size_keys={"vocab_size": "source", "decoder_vocab_size": "target"},
+    export_settings=lambda special, positions, is_joint: {
+        **_export_settings(positions),
+        "share_encoder_decoder_embeddings": is_joint,
+    },
 )
 PEGASUS = Family(
-    **_bart_like("pegasus", "PegasusForConditionalGeneration", norm=("pre",), positions=("sinusoidal", "learned"))
+    **_bart_like("pegasus", "PegasusForConditionalGeneration", norm=("pre",), positions=("sinusoidal", "learned")),
+    export_settings=lambda special, positions, is_joint: _export_settings(positions),
+    stores_sinusoids=True,
 )

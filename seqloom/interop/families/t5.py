@@ -38,6 +38,7 @@ T5 = Family(
     constants=lambda config: {"layer_norm_epsilon": 1e-6},
     defaults={"feed_forward_proj": "relu", "relative_attention_max_distance": 128, "layer_norm_epsilon": 1e-6},
     shared="shared.weight",
+    always_ties_inputs=True,
     tables={
         "source": "encoder.embed_tokens.weight",
         "target": "decoder.embed_tokens.weight",

@@ -21,6 +21,9 @@ T5GEMMA = Family(
             | dict.fromkeys(["head_dim", "query_pre_attn_scalar"], "d_head")
         )
     ),
+    export_settings=lambda special, positions, is_joint: _in_both(
+        lambda stack: {**special, "max_position_embeddings": positions}
+    ),
     activation_keys=("encoder.hidden_activation", "decoder.hidden_activation"),
     activations={"swiglu": ("silu",), "geglu": ("gelu",), "geglu_tanh": ("gelu_pytorch_tanh",)},
     constants=lambda config: _in_both(
