@@ -47,7 +47,8 @@ def _table(prefix: str, fields: dict[str, FieldInfo]) -> Iterator[str]:
 
 
 def _kinds(kind: Any) -> list[str]:
-    origin, parts = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    parts = get_args(kind)
     if origin is Annotated:
         return _kinds(parts[0])
     if origin in (Union, UnionType):

@@ -152,7 +152,8 @@ def _run(*command: str, **variables: str) -> subprocess.CompletedProcess[str]:
             output, errors = process.communicate(timeout=_TRIAL_SECONDS)
         except subprocess.TimeoutExpired:
             process.terminate()
-            output, errors = "", f"no answer within {_TRIAL_SECONDS} s"
+            output = ""
+            errors = f"no answer within {_TRIAL_SECONDS} s"
     return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
 

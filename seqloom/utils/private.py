@@ -91,10 +91,12 @@ def gradient_norm(zero: Any) -> Tensor:
 
 def place_in_stage_1_or_2(parameter: Any, zero: Any, group: int) -> tuple[int, int, Tensor, int]:
     """A shard's start, size, holder and offset. A group's parameters lie end to end, and each rank has one stretch."""
-    mapping, partition = parameter._hp_mapping, zero.single_partition_of_fp32_groups[group]
+    mapping = parameter._hp_mapping
+    partition = zero.single_partition_of_fp32_groups[group]
     if mapping is None:
         return 0, 0, partition, 0
-    there, here = mapping.lp_fragment_address, mapping.hp_fragment_address
+    there = mapping.lp_fragment_address
+    here = mapping.hp_fragment_address
     return there.start, there.numel, partition, here.start
 
 

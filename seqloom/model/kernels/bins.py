@@ -52,17 +52,23 @@ def fill_bins(queries: Ints, keys: Ints, width_step: int) -> tuple[Ints, list[in
     The longest sentence that is left opens a bin, and the shortest ones fill it.
     """
     order = np.lexsort((keys, queries, -np.maximum(queries, keys)))  # the bins depend on the lengths alone
-    query_lengths, key_lengths = queries[order].tolist(), keys[order].tolist()
-    query_places, key_places = [0] * len(order), [0] * len(order)
-    widths, start = [], 0
-    first, last = 0, len(order) - 1
+    query_lengths = queries[order].tolist()
+    key_lengths = keys[order].tolist()
+    query_places = [0] * len(order)
+    key_places = [0] * len(order)
+    widths = []
+    start = 0
+    first = 0
+    last = len(order) - 1
     while first <= last:
-        query, key = query_lengths[first], key_lengths[first]
+        query = query_lengths[first]
+        key = key_lengths[first]
         width = -(-max(query, key) // width_step) * width_step
         query_places[first] = key_places[first] = start
         first += 1
         while first <= last and query + query_lengths[last] <= width and key + key_lengths[last] <= width:
-            query_places[last], key_places[last] = start + query, start + key
+            query_places[last] = start + query
+            key_places[last] = start + key
             query += query_lengths[last]
             key += key_lengths[last]
             last -= 1
@@ -90,7 +96,8 @@ def sees(query_sentence: Tensor, key_sentence: Tensor) -> Tensor:
 
 def bin_masks(queries: Bins, keys: Bins, causal: bool) -> list[Tensor]:
     """For each width, [bins, 1, width, width]: true where a query sees a key."""
-    masks, start = [], 0
+    masks = []
+    start = 0
     for count, width in queries.shapes:
         places = slice(start, start + count * width)
         mask = sees(queries.sentences[places].view(count, 1, width, 1), keys.sentences[places].view(count, 1, 1, width))

@@ -22,7 +22,8 @@ class FlashAttention:
         self.causal = causal
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        query, key = query.to(value.dtype), key.to(value.dtype)
+        query = query.to(value.dtype)
+        key = key.to(value.dtype)
         if not torch.compiler.is_compiling():
             return flash_attention(query, key, value, self.offsets, self.bounds, self.causal)
         from torch.nn.attention.varlen import varlen_attn  # the form that the compiler knows

@@ -154,8 +154,8 @@ def _sync_command(current: Path) -> str:
     """The command that uploads every start. It follows only the newest, since a killed one would never end."""
     earlier = [path for path in sorted(current.parent.glob("offline-run-*")) if path != current]
     unsent = [str(path) for path in earlier if not any(path.glob("*.synced"))]
-    follow = shlex.join(["wandb", "beta", "sync", "--live", str(current)])
-    return f"{shlex.join(['wandb', 'sync', *unsent])}; {follow}" if unsent else follow
+    live_sync = shlex.join(["wandb", "beta", "sync", "--live", str(current)])
+    return f"{shlex.join(['wandb', 'sync', *unsent])}; {live_sync}" if unsent else live_sync
 
 
 def _versions() -> dict[str, str]:

@@ -66,7 +66,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         query, key, value, output, logsumexp = ctx.saved_tensors
-        layout, heads = ctx.layout, query.shape[1]
+        layout = ctx.layout
+        heads = query.shape[1]
         # The gradients lie side by side, as the matmul that made their inputs needs them.
         if layout.query_spans is layout.key_spans:
             grad_query, grad_key, grad_value = query.new_empty(len(query), 3, *query.shape[1:]).unbind(1)

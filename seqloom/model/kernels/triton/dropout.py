@@ -42,7 +42,9 @@ class _FusedDropout(torch.autograd.Function):
         constants = {"WIDTH": x.shape[1], "STRIDE": x.stride(0), "ACTIVATION": activation}
         _dropout_forward[_grid(x)](x, factor, residual, output, rate, seed, len(x), **constants, **BLOCKS)
 
-        ctx.activation, ctx.dtype, ctx.adds = activation, x.dtype, residual is not None
+        ctx.activation = activation
+        ctx.dtype = x.dtype
+        ctx.adds = residual is not None
         if activation == "relu" and factor is None and residual is None:
             # Its output is above zero exactly where a gradient passes, and the next layer keeps it anyway.
             ctx.save_for_backward(output, None, rate, None)
