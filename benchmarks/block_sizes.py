@@ -1,4 +1,4 @@
-"""Times the Triton kernels' block sizes on a GPU: python benchmarks/kernels.py
+"""Times the Triton kernels' block sizes on a GPU: python benchmarks/block_sizes.py
 
 The shapes are those of `base` at 25,000 and 4,096 tokens. `*` marks the sizes that seqloom uses.
 """
