@@ -77,8 +77,7 @@ def test_the_lowest_allowed_versions_work(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
     lowest = [each.replace(">=", "==") for each in required]
     subprocess.run([python, "-m", "pip", "install", "--quiet", "--only-binary=:all:", *lowest, "pytest"], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-deps", "--editable", ROOT], check=True)
     some = ["cli", "config", "sources", "stored", "export", "diagnosis", "training"]
     tests = [f"tests/test_{name}.py" for name in some]
-    subprocess.run(
-        [python, "-m", "pytest", "-q", "-x", *tests], cwd=ROOT, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True
-    )
+    subprocess.run([python, "-m", "pytest", "-q", *tests], cwd=ROOT, check=True)
