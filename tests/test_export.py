@@ -160,7 +160,8 @@ def test_the_cards_code_translates_as_we_do(trained, pairs, tmp_path, options):
     same = sum(
         map(str.__eq__, run_the_card(tmp_path / "out", lines)["translations"], seqloom.load(trained).translate(lines))
     )
-    assert same >= 38 and str(trained) not in (tmp_path / "out/README.md").read_text()
+    assert same >= (34 if "--quantization=int8" in options else 38)  # int8 changes about one translation in seven
+    assert str(trained) not in (tmp_path / "out/README.md").read_text()
 
 
 def test_int8_weights_leave_room_for_any_cpus_sums(translator_with, tmp_path, monkeypatch):

@@ -182,7 +182,8 @@ def test_a_json_array_may_be_one_line_of_any_length(tmp_path):
 
 
 def test_parquet(tmp_path):
-    pq.write_table(pa.Table.from_pylist(RECORDS), path := tmp_path / "a.parquet", row_group_size=2)
+    schema = pa.schema({"id": pa.int64(), "translation": pa.struct({"en": pa.string(), "de": pa.string()})})
+    pq.write_table(pa.Table.from_pylist(RECORDS, schema), path := tmp_path / "a.parquet", row_group_size=2)
     assert read(path=path, **NESTED) == read(path=path, source=1, target=2) == PAIRS
     refused("no column 'en'; found 'id', 'translation.en', 'translation.de'", path=path, **NAMED)
     refused("column 0 holds int64, which is not text", path=path, **INDEXED)

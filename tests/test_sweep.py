@@ -58,7 +58,8 @@ def test_every_pairing(pairs, corpus, trained, tmp_path):
         assert len(seqloom.load(out).translate(["ten cats", ""], beam=2)) == 2
 
         moved = curve(train(cut_back(out, out.with_suffix(".moved"), 4), *settings, "hardware.strategy=ddp"))
-        assert [row["train/tokens"] for row in moved] == [row["train/tokens"] for row in rows], settings
+        # With `model.init`, the first row has only the origin's validation.
+        assert [row.get("train/tokens") for row in moved] == [row.get("train/tokens") for row in rows], settings
         exact = {"model.dropout=0", "hardware.precision=fp32"} <= set(settings)
         assert moved[-1]["valid/nll"] == pytest.approx(
             rows[-1]["valid/nll"], rel=1e-4 if exact else 0.05, abs=0.05 * (not exact)
