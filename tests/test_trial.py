@@ -100,6 +100,7 @@ def test_the_triton_kernels_are_checked_like_any_candidate(tmp_path, corpus, mon
     result = on_a_card(tmp_path, *corpus, "hardware.precision=fp16", "train.steps=1", faults={})
     assert result.returncode == 0, result.stderr
     rows = {name: outcome for name, outcome in rows_of(result.stderr).items() if "Triton" in name}
+    rows = {name: outcome for name, outcome in rows.items() if "compiled" not in name}  # too short a run to try it
     assert [name.split(", ")[2] for name in rows] == ["triton", "flash"] and set(rows.values()) == {"slower"}
 
 
