@@ -54,7 +54,7 @@ from seqloom.trainer.engine import Engine
 from seqloom.trainer.loader import Loader
 from seqloom.trainer.plan import time_budget
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.processes]
 MODES = {
     "eager": ["hardware.trial=false"],
     "compiled": ["hardware={trial: false, compile: true}"],
@@ -103,12 +103,12 @@ def test_sdpa_is_given_what_its_fused_kernels_need(layout, precision, monkeypatc
         *((layout, precision, "auto", "eager") for layout in LAYOUTS for precision in ("fp32", "fp16", "bf16")),
         ("default", "bf16", "flash", "graphs"),
         ("default", "fp32", "sdpa", "graphs"),
-        pytest.param("post-norm", "fp16", "flash", "compiled", marks=pytest.mark.processes),
-        pytest.param("rotary", "bf16", "flash", "both", marks=pytest.mark.processes),
+        ("post-norm", "fp16", "flash", "compiled"),
+        ("rotary", "bf16", "flash", "both"),
         ("rotary", "bf16", "flex", "graphs"),
         ("relative", "bf16", "flex", "graphs"),
-        pytest.param("relative", "bf16", "flex", "compiled", marks=pytest.mark.processes),
-        pytest.param("relative", "fp16", "sdpa", "both", marks=pytest.mark.processes),
+        ("relative", "bf16", "flex", "compiled"),
+        ("relative", "fp16", "sdpa", "both"),
     ],
 )
 def test_loss_and_gradients_equal_plain_fp32(layout, precision, attention, mode):
@@ -154,7 +154,7 @@ def test_bins_have_few_shapes_and_come_from_the_loader(monkeypatch):
     assert not engine.step(1, updates[0], 1e-3).skipped
 
 
-@pytest.mark.parametrize("mode", ["graphs", pytest.param("both", marks=pytest.mark.processes)])
+@pytest.mark.parametrize("mode", ["graphs", "both"])
 def test_each_replay_has_the_dropout_of_its_seed_and_share(mode):
     engine, batch = engine_for(random_model(dropout=0.3), *MODES[mode]), batch_of(1)
 
@@ -193,7 +193,6 @@ def test_a_time_budget_times_replays_and_not_recordings(tmp_path, corpus, monkey
 
 
 @pytest.mark.parametrize("attention", ["flash", "sdpa", "flex"])
-@pytest.mark.processes
 def test_nothing_is_compiled_after_the_first_update(attention):
     model = random_model(dropout=0.3, **LAYOUTS["rotary"] | WIDE_HEADS)
     engine = engine_for(model, f"hardware.attention={attention}", *MODES["both" if GPU else "compiled"])
@@ -306,7 +305,6 @@ def test_zero_follows_the_plain_run(tmp_path, corpus, kernels):
         assert_same_experiment(tmp_path / str(at), tmp_path / "0")
 
 
-@pytest.mark.processes
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
 def test_two_ranks_follow_one(tmp_path, corpus):
     settings = *corpus, *EXACT, "hardware={precision: bf16, micro_tokens: 600, trial: false}", "train.optimizer=muon"
@@ -321,7 +319,6 @@ def test_two_ranks_follow_one(tmp_path, corpus):
             assert [row[key] for row in metrics(out)] == pytest.approx([row[key] for row in one], rel=0.01)
 
 
-@pytest.mark.processes
 @pytest.mark.skipif(GPU, reason="it stands in for a GPU")
 def test_an_update_has_few_operations_and_never_waits():
     """The limits are half of what separate matmuls, autocast's casts and a loop over Muon's matrices dispatch."""

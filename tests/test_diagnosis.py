@@ -102,6 +102,7 @@ def test_a_long_warm_up_and_a_wild_rate(problems):
     assert problems("train.warmup=4000", "train.lr=1e30").keys() == {"warm-up", "overfit"}
 
 
+@pytest.mark.processes
 def test_faults_of_the_machine(tmp_path, monkeypatch):
     (smi := tmp_path / "nvidia-smi").touch(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")

@@ -12,7 +12,7 @@ from seqloom.trainer.schedule import dropout_scale, learning_rate
 
 
 @pytest.mark.parametrize(
-    "recipe", [["train.optimizer=adam"], ["train.optimizer=muon", "hardware.precision=bf16"]], ids=["adam", "muon"]
+    "recipe", [["train.optimizer=adam"], ["train.optimizer=muon", "hardware.precision=auto"]], ids=["adam", "muon"]
 )
 def test_twenty_sentences_overfit(tmp_path, pairs, recipe):
     paths = write_corpus(tmp_path / "text", pairs[:20])

@@ -31,7 +31,7 @@ from seqloom.model.loss import smoothed_cross_entropy
 from seqloom.model.positions import PositionalEncoding
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.processes]
 HALF = "bf16" if GPU else "fp16"  # the interpreter has no bf16
 HALF_DTYPE = torch.bfloat16 if GPU else torch.float16
 KERNELS = "hardware={triton: true, attention: triton, precision: %s}"
@@ -199,7 +199,6 @@ def test_gradients_of_fused_projections_are_not_copied_together(monkeypatch):
     assert joined == [4]
 
 
-@pytest.mark.processes
 @pytest.mark.skipif(GPU, reason="the other tests compile them")
 def test_each_kernel_compiles_for_a_gpu_and_keeps_its_values_in_registers(tmp_path):
     variables = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
