@@ -168,6 +168,7 @@ def test_each_replay_has_the_dropout_of_its_seed_and_share(mode):
     assert loss(2) == other
 
 
+@pytest.mark.slow
 def test_a_time_budget_times_replays_and_not_recordings(tmp_path, corpus, monkeypatch):
     """On this clock a recording takes ten times as long as a replay."""
     step, clock, recordings = Engine.start_step, [0.0], []
@@ -192,7 +193,7 @@ def test_a_time_budget_times_replays_and_not_recordings(tmp_path, corpus, monkey
     assert 0 < sum(recordings) < len(recordings) / 2 and planned[0] == pytest.approx(600 - clock[0], abs=15)
 
 
-@pytest.mark.parametrize("attention", ["flash", "sdpa", "flex"])
+@pytest.mark.parametrize("attention", ["flash", "sdpa", pytest.param("flex", marks=pytest.mark.slow)])
 def test_nothing_is_compiled_after_the_first_update(attention):
     model = random_model(dropout=0.3, **LAYOUTS["rotary"] | WIDE_HEADS)
     engine = engine_for(model, f"hardware.attention={attention}", *MODES["both" if GPU else "compiled"])

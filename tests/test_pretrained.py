@@ -234,6 +234,7 @@ def test_a_script_that_the_tokenizer_lacks_is_not_trained_on_as_unknown(stock, t
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_every_strategy_fine_tunes_alike_and_leaves_frozen_parts_alone(stock, corpus, tmp_path):
     common = *corpus, *EXACT, "train.lr=3e-3", "train.warmup=2", "hardware.micro_tokens=600"
     recipes = {

@@ -81,6 +81,7 @@ def test_each_rank_holds_and_saves_a_fraction_of_the_optimizer(grid, plain, stra
     assert sum(shares) == whole and shares == pytest.approx([whole / 3] * 3, rel=0.01)
 
 
+@pytest.mark.slow
 def test_zero3_holds_a_fraction_of_the_weights_from_the_start():
     result = cli(command=torchrun(3, ROOT / "tests/held_weights.py"))
     assert json.loads(result.stdout) == pytest.approx({"built": 1 / 3, "trained": 1 / 3}, rel=0.02), result.stderr
@@ -103,6 +104,7 @@ def test_a_run_continues_on_its_curve_under_another_layout(grid, plain, settings
             assert_same_experiment(out, plain[name])
 
 
+@pytest.mark.slow
 def test_offload_and_activation_checkpointing_change_nothing(plain, settings, tmp_path):
     options = [
         "{strategy: zero1, offload_optimizer: true}",
@@ -129,6 +131,7 @@ def test_16_bits_train_under_every_strategy(plain, settings, tmp_path):
         assert got == pytest.approx(expected, rel=0.03) and got != pytest.approx(expected, rel=1e-6), out
 
 
+@pytest.mark.slow
 def test_three_ranks_resume_bit_for_bit_under_every_strategy(settings, tmp_path):
     """With more than two ranks, the order in which gradients are summed shows."""
     noisy = *settings["muon"], "model.dropout=0.1", "hardware.precision=bf16"
@@ -139,6 +142,7 @@ def test_three_ranks_resume_bit_for_bit_under_every_strategy(settings, tmp_path)
         assert_same_run(tmp_path / f"{name}-resumed", tmp_path / name)
 
 
+@pytest.mark.slow
 def test_ranks_may_outnumber_the_sentences_of_an_update_and_of_validation(settings, pairs, tmp_path):
     few = *settings["adam"], "train.batch_tokens=8", *files("valid", *write_corpus(tmp_path / "valid", pairs[:2]))
     train_many(3, {tmp_path / name: [*few, f"hardware.strategy={name}"] for name in ("ddp", "zero3")})

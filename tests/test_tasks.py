@@ -82,6 +82,7 @@ def test_it_learns_and_evaluate_repeats_the_validation(runs, folder, task):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_every_task_is_one_experiment_on_any_layout_and_resumes_bit_for_bit(arguments, tmp_path):
     common = "hardware.precision=fp32", "train.log_every=1", "train.save_every=2", "hardware.micro_tokens=200", *EXACT
     layouts = [(task, strategy) for task in PRESETS for strategy in ("ddp", "zero2", "zero3")]

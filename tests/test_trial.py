@@ -82,6 +82,7 @@ def test_a_faulty_candidate_costs_only_itself(tmp_path, corpus, ranks):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_the_fastest_that_agrees_is_kept_though_it_builds_on_a_slower_one(tmp_path, corpus):
     faults = dict.fromkeys(["fp32 sdpa", "bf16 flash"], "slow")  # a replay runs no Python
     result = on_a_card(tmp_path, *corpus, "train.optimizer=muon", "hardware.attention=flash", faults=faults, ranks=2)

@@ -200,6 +200,7 @@ def test_gradients_of_fused_projections_are_not_copied_together(monkeypatch):
 
 
 @pytest.mark.skipif(GPU, reason="the other tests compile them")
+@pytest.mark.slow
 def test_each_kernel_compiles_for_a_gpu_and_keeps_its_values_in_registers(tmp_path):
     variables = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     result = cli(ROOT / "tests/compile_kernels.py", command=[sys.executable], env=os.environ | variables)
